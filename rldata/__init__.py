@@ -1,0 +1,48 @@
+"""The data layer for reinforcement learning on vision-language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from rldata.errors import ConfigError, RLDataError, RowError
+
+if TYPE_CHECKING:
+    from rldata.adapters.verl import RLHFChatDataset, RLHFDataset, collate_fn
+    from rldata.batching.collate import Batch, Collator
+    from rldata.batching.keys import collate_multi_modal_inputs
+    from rldata.batching.loader import make_dataloader
+    from rldata.dataset.dataset import PromptDataset
+    from rldata.families.plan import Sample
+
+# Imported on first use, so that `python -m rldata --help` and config errors need no torch.
+_HOMES = {
+    "Batch": "batching.collate",
+    "Collator": "batching.collate",
+    "PromptDataset": "dataset.dataset",
+    "RLHFChatDataset": "adapters.verl",
+    "RLHFDataset": "adapters.verl",
+    "Sample": "families.plan",
+    "collate_fn": "adapters.verl",
+    "collate_multi_modal_inputs": "batching.keys",
+    "make_dataloader": "batching.loader",
+}
+
+__all__ = [
+    "Batch",
+    "Collator",
+    "ConfigError",
+    "PromptDataset",
+    "RLDataError",
+    "RLHFChatDataset",
+    "RLHFDataset",
+    "RowError",
+    "Sample",
+    "collate_fn",
+    "collate_multi_modal_inputs",
+    "make_dataloader",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rldata' has no attribute {name!r}")
+    return getattr(import_module(f"rldata.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""Samples to model inputs: padded batches, the loader, and padding-free packs."""

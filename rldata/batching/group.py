@@ -1,0 +1,14 @@
+"""The unit of GRPO."""
+
+from dataclasses import dataclass
+
+from rldata.families.plan import Response, Sample
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """One prompt and its responses, which all point at the one Sample."""
+
+    sample: Sample
+    responses: tuple[Response, ...]
+    rewards: tuple[float, ...] = ()  # one a response, once scored

@@ -1,0 +1,25 @@
+"""Validated, frozen settings. Nothing here imports torch, so a mistake is reported at once."""
+
+from rldata.config.actor import ActorConfig
+from rldata.config.data import DataConfig, Plugin, RowKeys, Source
+from rldata.config.load import load_config
+from rldata.config.reward import RewardConfig, RewardFunction, ToolConfig
+from rldata.config.run import Config, ModelConfig, RolloutConfig, TrainerConfig
+from rldata.config.vllm import VllmConfig
+
+__all__ = [
+    "ActorConfig",
+    "Config",
+    "DataConfig",
+    "ModelConfig",
+    "Plugin",
+    "RewardConfig",
+    "RewardFunction",
+    "RolloutConfig",
+    "RowKeys",
+    "Source",
+    "ToolConfig",
+    "TrainerConfig",
+    "VllmConfig",
+    "load_config",
+]

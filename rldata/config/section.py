@@ -1,0 +1,71 @@
+"""What all config sections share: they are frozen, reject unknown keys, and fail with a ConfigError."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, TypeVar
+
+from omegaconf import OmegaConf
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic_core import PydanticCustomError
+
+from rldata.errors import ConfigError
+
+SectionT = TypeVar("SectionT", bound="Section")
+
+
+def plain(value: Any) -> Any:
+    """OmegaConf nodes, tuples and paths as the dicts, lists and strings that they stand for."""
+    if OmegaConf.is_config(value):
+        return OmegaConf.to_container(value, resolve=True)
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def suggestion(key: str, known: Iterable[str]) -> str:
+    names = sorted(known)
+    nearest = difflib.get_close_matches(key, names, n=1)
+    return f'Did you mean "{nearest[0]}"?' if nearest else f"The choices are: {', '.join(names)}."
+
+
+PathText = Annotated[str, BeforeValidator(lambda value: os.path.expanduser(value) if isinstance(value, str) else value)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _reject_unknown_keys(cls, values: Any) -> Any:
+        if values is None:  # a YAML section with nothing under it
+            return {}
+        for key in values if isinstance(values, Mapping) else ():
+            if key not in cls.model_fields:
+                hint = suggestion(str(key), cls.model_fields)
+                raise PydanticCustomError("unknown_key", "unknown key. {hint}", {"key": key, "hint": hint})
+        return values
+
+    @classmethod
+    def parse(cls: type[SectionT], values: Any, name: str = "") -> SectionT:
+        """Validate a mapping. `name` is the section's dotted place in the config, for messages."""
+        if isinstance(values, cls):
+            return values
+        try:
+            return cls.model_validate(plain(values))
+        except ValidationError as error:
+            raise ConfigError("\n".join(_describe(item, name) for item in error.errors())) from None
+
+
+def _describe(error: Mapping[str, Any], section: str) -> str:
+    path = [section, *error["loc"], error.get("ctx", {}).get("key", "")]
+    key = ".".join(str(part) for part in path if part != "") or "config"
+    if error["type"] == "missing":
+        return f"{key}: this key is required."
+    if error["type"] in ("unknown_key", "value_error"):
+        return f"{key}: {error['msg'].removeprefix('Value error, ')}"
+    return f"{key}: {error['msg']}, but it is {error['input']!r}."

@@ -1,0 +1,1 @@
+"""The length index, PromptDataset, and the order in which rows are drawn."""

@@ -1,0 +1,1 @@
+"""All that is model-specific: plans, positions and model inputs."""

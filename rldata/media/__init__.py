@@ -1,0 +1,1 @@
+"""Images and video: sizes from headers, and pixels as uint8."""

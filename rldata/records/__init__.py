@@ -1,0 +1,1 @@
+"""Files to Records: the readers, and the row layouts that people use."""

@@ -1,0 +1,45 @@
+"""A row in one shape, whatever file and layout it came from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rldata.errors import Origin
+from rldata.media.refs import ImageRef, MediaRef, VideoRef
+
+Part = str | ImageRef | VideoRef
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str  # system, user, assistant or tool
+    parts: tuple[Part, ...]
+    extra: Mapping[str, Any] = field(default_factory=dict)  # tool_calls, name, ...: passed to the template
+
+    @property
+    def text(self) -> str:
+        return "".join(part for part in self.parts if isinstance(part, str))
+
+
+def media_of(messages: Iterable[Message]) -> tuple[MediaRef, ...]:
+    return tuple(part for message in messages for part in message.parts if not isinstance(part, str))
+
+
+@dataclass(frozen=True)
+class Record:
+    messages: tuple[Message, ...]  # the prompt
+    origin: Origin
+    data_source: str
+    ground_truth: Any = None
+    extra_info: dict[str, Any] = field(default_factory=dict)
+    columns: dict[str, Any] = field(default_factory=dict)  # the row's other columns, without prompt and media
+    tools: tuple[dict[str, Any], ...] = ()  # JSON schemas
+    pair: tuple[tuple[Message, ...], tuple[Message, ...]] | None = None  # the chosen and the rejected reply
+    warnings: tuple[str, ...] = ()  # legal but suspicious; `check` counts rows by these texts
+
+    @property
+    def media(self) -> tuple[MediaRef, ...]:
+        """Images and videos, in the order in which the prompt shows them."""
+        return media_of(self.messages)
