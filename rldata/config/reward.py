@@ -9,7 +9,7 @@ from rldata.config.section import PathText, Section
 
 
 class RewardFunction(Section):
-    name: str = "exact_match"
+    name: str | None = None  # compute_score in a file, as in verl; with no file, exact_match
     path: PathText | None = None
     kwargs: dict[str, Any] = Field(default_factory=dict)
 

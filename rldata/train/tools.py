@@ -1,0 +1,144 @@
+"""The user's Python functions as tools: their schemas, and running the calls that the policy writes."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import logging
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, get_type_hints
+
+from PIL import Image
+from pydantic import PydanticUserError, ValidationError, validate_call
+from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
+
+from rldata.config import ToolConfig
+from rldata.config.section import plain
+from rldata.errors import ConfigError
+from rldata.families.plan import Sample
+from rldata.media.refs import ImageRef
+from rldata.plugins import load_plugin
+from rldata.records.record import Part
+
+logger = logging.getLogger(__name__)
+
+CALL = re.compile(r"<tool_call>(.*?)(</tool_call>|(?=<tool_call>)|\Z)", re.S)
+CALL_FORM = 'Write it as <tool_call>{"name": ..., "arguments": {...}}</tool_call>.'
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """One call by the policy, and what it was told."""
+
+    name: str | None  # None if the call could not be read
+    arguments: dict[str, Any] = field(default_factory=dict)
+    reply: tuple[Part, ...] = ()
+    ok: bool = True
+
+    def failed(self, reason: str) -> ToolCall:
+        return ToolCall(self.name, self.arguments, (f"Error: {reason}",), ok=False)
+
+
+class Tool:
+    """A function. The policy gives its arguments, except `sample` and those that the config's `kwargs` fix."""
+
+    def __init__(self, config: ToolConfig, key: str) -> None:
+        self.function, self.kwargs = load_plugin(config.path, config.name, key), config.kwargs
+        if not inspect.isfunction(self.function) or inspect.iscoroutinefunction(self.function):
+            raise ConfigError(f'{key}.name: "{config.name}" in {config.path} is not a plain function.')
+        signature = inspect.signature(self.function)
+        self.wants_sample = "sample" in signature.parameters
+        try:
+            signature.bind_partial(**self.kwargs)
+        except TypeError as error:
+            raise ConfigError(f"{key}.kwargs: {config.name}() {error}.") from None
+        try:
+            offered = _without(self.function, {"sample", *self.kwargs})
+            self.validated = validate_call(offered)
+            schema = plain(getattr(self.function, "schema", None) or get_json_schema(offered))
+        except (DocstringParsingException, TypeHintParsingException, PydanticUserError, NameError) as error:
+            raise ConfigError(
+                f"{key}: {error}. Give {config.name}() JSON types as hints and a docstring with an Args section, "
+                "or a `schema` attribute."
+            ) from None
+        described = schema.get("function", schema) if isinstance(schema, dict) else None
+        if not isinstance(described, dict) or not isinstance(described.get("name"), str):
+            raise ConfigError(f'{key}: {config.name}.schema must be a mapping with a "name" and "parameters".')
+        self.name: str = described["name"]
+        self.schema = {"type": "function", "function": {k: v for k, v in described.items() if k != "return"}}
+
+    def __call__(self, arguments: dict[str, Any], sample: Sample) -> tuple[Part, ...]:
+        given = {"sample": sample} if self.wants_sample else {}
+        result = self.function(**self.validated(**arguments), **self.kwargs, **given)
+        items = result if isinstance(result, list | tuple) else [result]
+        if not any(isinstance(item, Image.Image) for item in items):
+            return (result if isinstance(result, str) else json.dumps(result, ensure_ascii=False),)
+        # A copy, because the tool may draw on the same image again; it also reads a lazily opened file now.
+        return tuple(ImageRef(item.copy()) if isinstance(item, Image.Image) else str(item) for item in items)
+
+
+class Toolbox:
+    def __init__(self, configs: Sequence[ToolConfig] = ()) -> None:
+        self.tools: dict[str, Tool] = {}
+        self._warned: set[tuple[str, type]] = set()
+        for index, config in enumerate(configs):
+            tool = Tool(config, f"rollout.tools.{index}")
+            if self.tools.setdefault(tool.name, tool) is not tool:
+                raise ConfigError(f'rollout.tools: two tools are named "{tool.name}". Rename one.')
+
+    def __len__(self) -> int:
+        return len(self.tools)
+
+    @property
+    def schemas(self) -> tuple[dict[str, Any], ...]:
+        """What `data.tools` must hold for the prompts to describe these tools."""
+        return tuple(tool.schema for tool in self.tools.values())
+
+    def run(self, text: str, sample: Sample) -> list[ToolCall]:
+        """Run each call in one turn of the policy, in order. Whatever goes wrong becomes that call's reply."""
+        return [
+            self._run(body, sample) if closed else ToolCall(None).failed(f"the call is not closed. {CALL_FORM}")
+            for body, closed in CALL.findall(text)
+        ]
+
+    def _run(self, body: str, sample: Sample) -> ToolCall:
+        try:
+            parsed = json.loads(body)
+            json.dumps(parsed, ensure_ascii=False).encode()  # half a surrogate pair, if echoed, cannot be tokenised
+        except (ValueError, RecursionError) as error:
+            return ToolCall(None).failed(f"the call is not valid JSON ({error}). {CALL_FORM}")
+        name, arguments = (parsed.get("name"), parsed.get("arguments", {})) if isinstance(parsed, dict) else (None, {})
+        if not isinstance(name, str) or not isinstance(arguments, dict):
+            return ToolCall(None).failed(f"the call needs a name and an object of arguments. {CALL_FORM}")
+        call = ToolCall(name, arguments)
+        if name not in self.tools:
+            return call.failed(f'there is no tool "{name}". The tools are: {", ".join(self.tools)}.')
+        try:
+            return ToolCall(name, arguments, self.tools[name](arguments, sample))
+        except ValidationError as error:
+            return call.failed("; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()) + ".")
+        except Exception as error:  # the policy is told; so is the user, once, since the fault may be the tool's
+            if (name, type(error)) not in self._warned:
+                self._warned.add((name, type(error)))
+                logger.warning(
+                    "%s: the tool %s raised %r. The policy gets such errors as text; more of this type are not logged.",
+                    *(sample.record.origin, name, error),
+                    exc_info=not isinstance(error, ValueError),
+                )
+            return call.failed(str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}")
+
+
+def _without(function: Callable[..., Any], hidden: set[str]) -> Callable[..., dict[str, Any]]:
+    """A stand-in with the function's name, docstring and other parameters, which returns its arguments."""
+
+    def stand_in(**arguments: Any) -> dict[str, Any]:
+        return arguments
+
+    kept = [p for name, p in inspect.signature(function).parameters.items() if name not in hidden]
+    stand_in.__name__, stand_in.__doc__ = function.__name__, function.__doc__
+    stand_in.__annotations__ = {p.name: p.annotation for p in kept if p.annotation is not p.empty}
+    stand_in.__annotations__ = get_type_hints(stand_in, inspect.unwrap(function).__globals__, include_extras=True)
+    stand_in.__dict__["__signature__"] = inspect.Signature(kept)
+    return stand_in
