@@ -1,0 +1,132 @@
+"""Pictures as a viewer shows them: the size from the header, and upright 8-bit RGB pixels."""
+
+from __future__ import annotations
+
+import io
+import struct
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image, ImageFile
+
+from rldata.errors import RowError
+from rldata.media.files import blaming, name_of, open_file
+from rldata.media.limits import MAX_IMAGE_PIXELS, check_pixels
+from rldata.media.pixels import from_pil, pad_white, pillow_resize, resize, to_pil
+from rldata.media.refs import ImageRef, Size
+
+__all__ = ["decode_image", "pad_white", "pillow_resize", "probe_image", "resize", "to_pil", "to_rgb"]
+
+Image.init()
+# Not all that Pillow knows: it hands EPS to Ghostscript, and decodes icons as it opens them.
+FORMATS = [
+    name for name in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM") if name in Image.OPEN
+]
+
+Turn = Image.Transpose
+TURNS = {  # by EXIF orientation
+    2: Turn.FLIP_LEFT_RIGHT,
+    3: Turn.ROTATE_180,
+    4: Turn.FLIP_TOP_BOTTOM,
+    5: Turn.TRANSPOSE,
+    6: Turn.ROTATE_270,
+    7: Turn.TRANSVERSE,
+    8: Turn.ROTATE_90,
+}
+SIDEWAYS = (Turn.TRANSPOSE, Turn.ROTATE_270, Turn.TRANSVERSE, Turn.ROTATE_90)
+PNG_TAIL = 2**16
+
+
+def probe_image(ref: ImageRef) -> Size:
+    """The upright height and width. Nothing is decoded."""
+    with _opened(ref) as (image, turn):
+        return image.size if turn in SIDEWAYS else image.size[::-1]
+
+
+def decode_image(ref: ImageRef) -> torch.Tensor:
+    """uint8 [3, H, W], of the size that `probe_image` gives."""
+    with _opened(ref) as (image, turn):
+        _load(image)
+        image = to_rgb(image)
+        return from_pil(image if turn is None else image.transpose(turn))
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    """8-bit RGB, with any transparency on white."""
+    if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion clips these
+        values = np.asarray(image)
+        white = 65535 if image.mode != "F" else 1 if np.nanmax(values) <= 1 else 255
+        grey = np.nan_to_num(values * np.float32(255 / white)).clip(0, 255).round().astype(np.uint8)
+        if "transparency" in image.info:
+            grey[values == image.info["transparency"]] = 255
+        return Image.fromarray(grey).convert("RGB")
+    if image.has_transparency_data:
+        image = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
+        page = Image.new("RGB", image.size, "white")
+        page.paste(image, mask=image)
+        return page
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@contextmanager
+def _opened(ref: ImageRef) -> Iterator[tuple[Image.Image, Turn | None]]:
+    """The image and the turn that sets it upright. Probe and decode both start here, so they cannot disagree."""
+    name = name_of(ref.source, "image")
+    with blaming(name, "image"):
+        if isinstance(ref.source, Image.Image):
+            _check_size(name, ref.source)
+            _load(ref.source)  # loading can add to its metadata, and its owner may load it at any time
+            yield ref.source, _turn(ref.source)
+            return
+        with open_file(ref.source, name) as file:
+            try:
+                image = Image.open(file, formats=FORMATS)
+            except Image.DecompressionBombError as error:
+                raise RowError(f"{name} has too many pixels ({error})", "Scale it down", "media too large") from error
+            except Image.UnidentifiedImageError as error:
+                cause = f"{name} is damaged, or is none of {', '.join(FORMATS)}"
+                raise RowError(cause, "Replace or convert it", "damaged image") from error
+            _check_size(name, image)
+            if image.format == "PNG" and "exif" not in image.info and (exif := _trailing_exif(file)):
+                image.info["exif"] = exif
+            yield image, _turn(image)
+
+
+def _check_size(name: str, image: Image.Image) -> None:
+    if 0 in image.size:
+        raise ValueError("it has no pixels")
+    check_pixels(name, image.size[::-1], MAX_IMAGE_PIXELS)
+
+
+def _turn(image: Image.Image) -> Turn | None:
+    if image.format == "TIFF":  # Pillow turns these itself, and reports the upright size
+        return None
+    try:
+        # The base method, because the PNG class decodes the picture to look for chunks behind it.
+        return TURNS.get(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, TypeError, struct.error):  # a viewer shows a picture whose EXIF is broken
+        return None
+
+
+def _trailing_exif(file: BinaryIO) -> bytes | None:
+    """The eXIf chunk of a PNG whose writer put it behind the pixels."""
+    file.seek(max(0, file.seek(0, io.SEEK_END) - PNG_TAIL))
+    tail = file.read()
+    if (start := tail.rfind(b"eXIf")) < 4:
+        return None
+    end = start + 4 + int.from_bytes(tail[start - 4 : start], "big")
+    is_chunk = zlib.crc32(tail[start:end]).to_bytes(4, "big") == tail[end : end + 4]
+    return tail[start + 4 : end] if is_chunk else None
+
+
+def _load(image: Image.Image) -> None:
+    # Other libraries switch this on for the whole process, and a cut file would then end in grey.
+    lenient, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
+    try:
+        image.load()
+    finally:
+        ImageFile.LOAD_TRUNCATED_IMAGES = lenient
