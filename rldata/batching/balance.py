@@ -1,0 +1,27 @@
+"""Share groups between data-parallel ranks by what they cost."""
+
+from collections.abc import Sequence
+
+from rldata.batching.group import Group
+
+WORTH_MOVING = 0.95  # a plan must bring the busiest rank's load below this share of what it was
+
+
+def group_cost(group: Group, patch_cost: float, share_prompts: bool = True) -> float:
+    """In tokens. `patch_cost` is the vision tower's work on a patch over the language model's work on a token."""
+    prompts = [group.sample] * (1 if share_prompts else len(group.responses))
+    return sum(len(part) + patch_cost * part.plan.patches for part in (*prompts, *group.responses))
+
+
+def balance(costs: Sequence[float], homes: Sequence[int], ranks: int) -> list[int]:
+    """A rank for each item. Costliest first, an item stays at home if there is room, or goes to the idlest rank."""
+    fair_share = sum(costs) / ranks
+    loads, loads_at_home = [0.0] * ranks, [0.0] * ranks
+    plan = list(homes)
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+        cost, home = costs[index], homes[index]
+        if loads[home] + cost > fair_share and loads[home] > min(loads):
+            plan[index] = loads.index(min(loads))
+        loads[plan[index]] += cost
+        loads_at_home[home] += cost
+    return plan if max(loads) < WORTH_MOVING * max(loads_at_home) else list(homes)

@@ -1,0 +1,16 @@
+"""Attention over packed sequences, and Ulysses sequence parallelism. Nothing here needs rldata's trainer."""
+
+from rldata.parallel.attention import Segments, packed_attention
+from rldata.parallel.model import check_packing, enable_packing
+from rldata.parallel.ulysses import gather_tokens, pad_tokens, slice_bounds, slice_tokens
+
+__all__ = [
+    "Segments",
+    "check_packing",
+    "enable_packing",
+    "gather_tokens",
+    "packed_attention",
+    "pad_tokens",
+    "slice_bounds",
+    "slice_tokens",
+]

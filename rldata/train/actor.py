@@ -1,0 +1,177 @@
+"""The actor: scored groups in, GRPO updates out, with the same result on any layout of ranks."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from rldata.batching.group import Group
+from rldata.config import ActorConfig
+from rldata.errors import ConfigError, RLDataError
+from rldata.families.family import Family
+from rldata.parallel import check_packing
+from rldata.train.mesh import Ranks
+from rldata.train.objective import advantages, token_terms
+from rldata.train.policy import Policy, Scores
+from rldata.train.schedule import MicroBatch, MiniBatch, Scheduler
+
+
+def check_actor(family: Family, config: ActorConfig, world_size: int = 1) -> None:
+    """Refuse what this family or model cannot honour. Needs no weights."""
+    ulysses_size = config.ulysses_sequence_parallel_size
+    if family.packs:
+        check_packing(family.model_config, ulysses_size)
+    elif ulysses_size > 1:
+        raise ConfigError(
+            f"actor.ulysses_sequence_parallel_size is {ulysses_size}, but this model trains on padded batches, and "
+            "Ulysses needs packed ones (Qwen2-VL, Qwen2.5-VL or Qwen3-VL). Set it to 1."
+        )
+    if config.freeze_vision_tower and not family.has_vision:
+        raise ConfigError("actor.freeze_vision_tower is set, but this model has no vision tower. Remove the key.")
+    if world_size > 1 and getattr(family.model_config.get_text_config(), "cross_attention_layers", None):
+        raise ConfigError(
+            "This model skips its cross-attention layers on text-only batches, which would leave the other ranks "
+            "waiting. Train it in one process."
+        )
+
+
+class Actor:
+    """Every method is a collective. The ranks of a Ulysses group pass the same groups; a list may be empty."""
+
+    def __init__(
+        self,
+        model_path: str,
+        family: Family,
+        config: ActorConfig,
+        ranks: Ranks,
+        dtype: torch.dtype = torch.float32,
+        temperature: float = 1.0,
+    ) -> None:
+        check_actor(family, config, ranks.world_size)
+        self.config, self.ranks = config, ranks
+        self.policy = Policy(model_path, family, ranks, dtype, temperature)
+        self.model = self.policy.model
+        vision = self.policy.vision_parameters()
+        for parameter in vision:
+            parameter.requires_grad_(not config.freeze_vision_tower)
+        # A token's or a patch's work follows the size of the weights that it passes through.
+        text_size = self.model.get_decoder().num_parameters(exclude_embeddings=True) if vision else 1
+        self.scheduler = Scheduler(family, config, ranks, sum(map(torch.numel, vision)) / text_size)
+        self.policy.place(config.gradient_checkpointing)
+
+        self.reference: Policy | None = None
+        if config.kl_coeff:
+            self.reference = Policy(model_path, family, ranks, dtype, temperature).requires_grad_(False)
+            self.reference.place()
+
+        self.trainable = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self.optimizer = torch.optim.AdamW(self.trainable, config.lr, weight_decay=config.weight_decay, fused=True)
+        # AdamW would make these at the first gradient, so a checkpoint from before the first image would lack some.
+        for parameter in self.trainable:
+            self.optimizer.state[parameter] = {
+                "step": torch.zeros((), device=ranks.device),
+                "exp_avg": torch.zeros_like(parameter),
+                "exp_avg_sq": torch.zeros_like(parameter),
+            }
+
+    def update(self, groups: Sequence[Group]) -> dict[str, float]:
+        """An optimizer step for each mini-batch. Metrics are means over tokens, and `grad_norm` over the steps."""
+        minis = self.scheduler.mini_batches(groups)
+        micros = [self.scheduler.micro_batches(mini.groups) for mini in minis]
+        # The first mini-batch still meets the old weights, so it needs no pass of its own.
+        olds = [self._scores(self.policy, batches) if number else None for number, batches in enumerate(micros)]
+        sums: Counter[str] = Counter()
+        norms = []
+        for mini, batches, old in zip(minis, micros, olds, strict=True):
+            sums.update(self._backward(mini, batches, old))
+            norms.append(self._step())
+
+        names = ["loss", "policy_loss", "entropy", "clip_fraction", *(["kl"] if self.reference else [])]
+        tokens, everyone = sum(mini.tokens for mini in minis), self.ranks.gather(sums)
+        metrics = {name: sum(theirs[name] for theirs in everyone) / max(1, tokens) for name in names}
+        return metrics | {"grad_norm": sum(norms) / max(1, len(norms)), "loss_tokens": float(tokens)}
+
+    def log_probs(self, groups: Sequence[Group], plain: bool = False) -> list[list[Tensor]]:
+        """For each response of each group, on the CPU, at the tokens of its loss mask.
+
+        They are of the distribution that was sampled, or with `plain`, of the model's unchanged logits.
+        """
+        scores = self._scores(self.policy, self.scheduler.micro_batches(groups), plain)
+        first = self.ranks.dp_rank * self.ranks.sp_size
+        gathered = self.ranks.gather([(part.response.tolist(), part.log_probs.tolist()) for part in scores])
+        values: list[list[float]] = [[] for group in groups for _ in group.responses]
+        for parts in gathered[first : first + self.ranks.sp_size]:  # the slices, from left to right
+            for numbers, log_probs in parts:
+                for number, value in zip(numbers, log_probs, strict=True):
+                    values[number].append(value)
+        in_order = iter(values)
+        return [[torch.tensor(next(in_order)) for _ in group.responses] for group in groups]
+
+    def weights(self, dtype: torch.dtype = torch.float32) -> dict[str, Tensor]:
+        """The whole state dict, on the device. In one process and float32, these are the live tensors."""
+        state = self.model.state_dict(keep_vars=True)
+        whole = {
+            tensor: _whole(tensor.detach().to(dtype) if isinstance(tensor, torch.nn.Parameter) else tensor)
+            for tensor in dict.fromkeys(state.values())  # tied weights are gathered once
+        }
+        return {name: whole[tensor] for name, tensor in state.items()}
+
+    @torch.no_grad()
+    def _scores(self, policy: Policy, batches: Sequence[MicroBatch], plain: bool = False) -> list[Scores]:
+        scores = [policy(batch, vision, plain=plain) for batch, vision in batches]
+        if isinstance(policy, FSDPModule):
+            policy.reshard()  # FSDP keeps the root gathered for a backward pass
+        return scores
+
+    def _backward(self, mini: MiniBatch, batches: Sequence[MicroBatch], old: list[Scores] | None) -> Counter[str]:
+        """Accumulate a mini-batch's gradient, and return this rank's sum of each term."""
+        values = [value for group in mini.groups for value in _advantages(group)]
+        advantage = torch.tensor(values, dtype=torch.float32, device=self.ranks.device)
+        reference = self._scores(self.reference, batches) if self.reference else None
+        sums: Counter[str] = Counter()
+        for turn, (batch, vision) in enumerate(batches):
+            log_probs, entropy, response = self.policy(batch, vision, entropy_grad=self.config.entropy_coeff != 0)
+            terms = token_terms(
+                log_probs,
+                entropy,
+                advantage[response],
+                old=old[turn].log_probs if old else log_probs.detach(),
+                reference=reference[turn].log_probs if reference else None,
+                config=self.config,
+            )
+            # Each target is on one rank, and FSDP averages gradients over all of them.
+            (terms["loss"].sum() * (self.ranks.world_size / mini.tokens)).backward()
+            sums.update({name: term.detach().double().sum().item() for name, term in terms.items()})
+        return sums
+
+    def _step(self) -> float:
+        """Parameters with no gradient, such as the tower's after an all-text mini-batch, are left alone."""
+        norm = _whole(torch.nn.utils.clip_grad_norm_(self.trainable, self.config.grad_clip)).item()
+        if not math.isfinite(norm):
+            self.optimizer.zero_grad()
+            raise RLDataError(
+                f"The gradient's norm is {norm}, so this update was not applied. Check the weights and the rewards "
+                "for extreme values; a lower actor.lr, or model.dtype=float32, may help."
+            )
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return norm
+
+
+def _advantages(group: Group) -> list[float]:
+    if len(group.rewards) != len(group.responses) or not all(map(math.isfinite, group.rewards)):
+        raise RLDataError(
+            f"{group.sample.record.origin}: each of the {len(group.responses)} responses needs a finite reward, "
+            f"but the rewards are {group.rewards}."
+        )
+    return advantages(group.rewards)
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

@@ -1,0 +1,111 @@
+"""A step's groups to mini-batches and micro-batches, such that all ranks make the same collective calls."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from rldata.batching.balance import balance, group_cost
+from rldata.batching.group import Group
+from rldata.batching.pack import Pack, Rows, Targets, check_fits, pack_groups, pad_groups
+from rldata.config import ActorConfig
+from rldata.errors import Origin
+from rldata.families.family import Family
+from rldata.families.plan import Plan, Response, Sample
+from rldata.records.record import Record
+from rldata.train.mesh import Ranks
+
+
+class MiniBatch(NamedTuple):
+    groups: list[Group]  # this rank's
+    tokens: int  # under the loss, on all ranks
+
+
+class MicroBatch(NamedTuple):
+    batch: Pack | Rows
+    vision: bool  # whether any rank has media in its micro-batch of this turn
+
+
+class _Summary(NamedTuple):
+    """What every rank is told about a group."""
+
+    home: int
+    cost: float
+    tokens: int
+    longest: int
+    origin: Origin
+
+
+@dataclass(frozen=True)
+class Scheduler:
+    """Both methods are collectives."""
+
+    family: Family
+    config: ActorConfig
+    ranks: Ranks
+    patch_cost: float
+
+    @property
+    def budget(self) -> int:
+        return self.config.max_token_len_per_gpu * self.ranks.sp_size
+
+    def mini_batches(self, groups: Sequence[Group]) -> list[MiniBatch]:
+        """Cut by the global order, so the layout does not matter, and balance each between the ranks."""
+        ranks = self.ranks
+        gathered = ranks.gather([self._summary(group) for group in groups])[:: ranks.sp_size]
+        summaries = [summary for theirs in gathered for summary in theirs]
+        for summary in summaries:  # on every rank, so that all stop with the same message
+            check_fits(summary.longest, self.budget, summary.origin)
+        size = self.config.mini_batch_size or max(1, len(summaries))
+        cuts = [summaries[start : start + size] for start in range(0, len(summaries), size)]
+        plan = [rank for cut in cuts for rank in balance([s.cost for s in cut], [s.home for s in cut], ranks.dp_size)]
+
+        held = dict(enumerate(groups, start=sum(map(len, gathered[: ranks.dp_rank]))))
+        if plan != [summary.home for summary in summaries]:
+            outgoing: list[dict[int, Group]] = [{} for _ in range(ranks.dp_size)]
+            for index in [index for index in held if plan[index] != ranks.dp_rank]:
+                outgoing[plan[index]][index] = _for_travel(held.pop(index))
+            for arrived in ranks.exchange(outgoing):
+                held.update(arrived)
+        batches = [
+            MiniBatch([held[index] for index in sorted(held) if index // size == number], sum(s.tokens for s in cut))
+            for number, cut in enumerate(cuts)
+        ]
+        return [batch for batch in batches if batch.tokens]
+
+    def micro_batches(self, groups: Sequence[Group]) -> list[MicroBatch]:
+        """Equally many on every rank."""
+        batches = self._batches(groups, self.budget)
+        media = self.ranks.gather([batch.has_media for batch in batches])
+        turns = max(map(len, media))
+        batches += [self._filler() for _ in range(turns - len(batches))]
+        seen = {turn for theirs in media for turn, has_media in enumerate(theirs) if has_media}
+        return [MicroBatch(batch, turn in seen) for turn, batch in enumerate(batches)]
+
+    def _batches(self, groups: Sequence[Group], budget: int) -> list[Pack | Rows]:
+        if self.family.packs:
+            return [*pack_groups(groups, budget, self.config.share_prompts)]
+        return [*pad_groups(groups, budget)]
+
+    def _summary(self, group: Group) -> _Summary:
+        return _Summary(
+            home=self.ranks.dp_rank,
+            cost=group_cost(group, self.patch_cost, self.config.share_prompts and self.family.packs),
+            tokens=sum(sum(response.loss_mask) for response in group.responses),
+            longest=len(group.sample) + max(map(len, group.responses), default=0),
+            origin=group.sample.record.origin,
+        )
+
+    def _filler(self) -> Pack | Rows:
+        """Two tokens and no targets: it runs every layer, and adds nothing to the gradient."""
+        ids = [self.family.pad_token_id]
+        sample = Sample(Plan(ids, ids, mrope=self.family.packs), (), Record((), Origin("filler", 0), ""))
+        (batch,) = self._batches([Group(sample, (Response.sampled(ids),))], budget=2)
+        return replace(batch, targets=Targets(*(column[:0] for column in batch.targets)))
+
+
+def _for_travel(group: Group) -> Group:
+    """Ids, uint8 media and rewards. The record holds the original files and all the row's other columns."""
+    record = group.sample.record
+    return replace(group, sample=replace(group.sample, record=Record((), record.origin, record.data_source)))
