@@ -1,0 +1,89 @@
+"""The format of a data file's copy in the cache: Arrow batches, each with a checksum, then a table of them.
+
+    batch streams | table: (first row, offset, checksum) a batch, and one more for the end | facts as JSON | footer
+
+Each batch is an Arrow IPC stream of its own, so one can be checked and mapped without touching the others.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterable
+from pathlib import Path
+
+import pyarrow as pa
+from xxhash import xxh3_64_intdigest as checksum
+
+FORMAT = 1
+_FOOTER = struct.Struct("<QQQ")  # the sizes of the table and of the facts, and the checksum of both
+
+
+class DamagedCopy(Exception):
+    """The copy is not what was written. It can be made again."""
+
+
+def write_copy(path: Path, batches: Iterable[pa.RecordBatch], digest: str, stamp: str) -> None:
+    table, rows = array("Q"), 0
+    with open(path, "wb") as file:
+        for batch in batches:
+            sink = pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, batch.schema) as stream:
+                stream.write_batch(batch)
+            data = sink.getvalue()
+            table.extend((rows, file.tell(), checksum(data)))
+            file.write(data)
+            rows += len(batch)
+        table.extend((rows, file.tell(), 0))
+        entries, facts = table.tobytes(), json.dumps([digest, stamp]).encode()
+        file.write(entries + facts + _FOOTER.pack(len(entries), len(facts), checksum(entries + facts)))
+
+
+class Copy:
+    """A mapped copy. `digest` stands for the source's content, `stamp` for its state when it was copied."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            with pa.memory_map(str(path)) as file:  # the mapping outlives the file handle
+                self._data = file.read_buffer()
+        except OSError as error:
+            raise DamagedCopy from error
+        end = len(self._data) - _FOOTER.size
+        if end < 0:
+            raise DamagedCopy
+        table_size, facts_size, expected = _FOOTER.unpack(self._data[end:])
+        start = end - table_size - facts_size
+        if start < 0 or checksum(tail := self._data[start:end].to_pybytes()) != expected:
+            raise DamagedCopy
+        table = array("Q", tail[:table_size])
+        self._starts, self._offsets, self._checksums = table[0::3], table[1::3], table[2::3]
+        self._checked = bytearray(len(self._starts) - 1)
+        self._latest: tuple[int, int, pa.RecordBatch] = (0, 0, None)
+        self.rows: int = self._starts[-1]
+        self.digest: str
+        self.stamp: str
+        self.digest, self.stamp = json.loads(tail[table_size:])
+
+    def _bytes(self, number: int) -> pa.Buffer:
+        data = self._data[self._offsets[number] : self._offsets[number + 1]]
+        if not self._checked[number]:
+            if checksum(data) != self._checksums[number]:
+                raise DamagedCopy
+            self._checked[number] = True
+        return data
+
+    def check(self) -> None:
+        for number in range(len(self._checked)):
+            self._bytes(number)
+
+    def locate(self, row: int) -> tuple[pa.RecordBatch, int]:
+        """The batch that holds a row, and the row's place in it."""
+        start, stop, batch = self._latest
+        if not start <= row < stop:
+            number = bisect_right(self._starts, row) - 1
+            start, stop = self._starts[number : number + 2]
+            batch = pa.ipc.open_stream(self._bytes(number)).read_next_batch()
+            self._latest = start, stop, batch
+        return batch, row - start

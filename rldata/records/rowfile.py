@@ -1,0 +1,175 @@
+"""Random access to the rows of one data file, through its copy in the cache."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+import xxhash
+from tqdm import tqdm
+
+from rldata.cache import Cache, digest
+from rldata.errors import Origin, RLDataError, RowError
+from rldata.records.copies import FORMAT, Copy, DamagedCopy, write_copy
+from rldata.records.places import LocalFile, Place, reaching
+from rldata.records.readers import read_batches, suffix_of
+
+logger = logging.getLogger(__name__)
+
+Row = dict[str, Any]
+
+
+class RowFile:
+    """A pickled RowFile holds no data. It maps the copy again, or remakes it, when its first row is read."""
+
+    def __init__(self, place: Place, cache: Cache, label: str | None = None) -> None:
+        self.name, self.folder = place.name, place.folder
+        # The data source of rows that name none.
+        self.label = label or self.name.rpartition("/")[2][: -len(suffix_of(self.name))]
+        self._place, self._cache_folder = place, cache.folder
+        self._entry = f"rows-{digest(FORMAT, place.location)}.arrows"  # a changed file replaces its old copy
+        stamp = place.stamp()
+        copy = self._open(cache, lambda copy: copy.stamp == stamp)
+        self.digest, self._length = copy.digest, copy.rows
+        self._copy: Copy | None = copy
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_copy": None}
+
+    def __len__(self) -> int:
+        return self._length
+
+    def row(self, index: int) -> Row:
+        batch, at = self._locate(index)
+        row = self._convert(batch.slice(at, 1), index)[0]
+        if isinstance(row, RowError):
+            raise row
+        return row
+
+    def rows(self, start: int = 0, stop: int | None = None) -> Iterator[Row | RowError]:
+        """Rows in order, a batch in memory at a time. A row that cannot be read comes as its error."""
+        stop = len(self) if stop is None else min(stop, len(self))
+        while start < stop:
+            batch, at = self._locate(start)
+            rows = self._convert(batch.slice(at, stop - start), start)
+            yield from rows
+            start += len(rows)
+
+    def origin(self, index: int) -> Origin:
+        batch, at = self._locate(index)
+        return Origin(self.name, index, batch.column(1)[at].as_py() if _is_text(batch) else None)
+
+    def has_column(self, key: str) -> bool:
+        """Whether any row has the key. JSON rows each have their own, so those are searched."""
+        start = 0
+        while start < len(self):
+            batch, _ = self._locate(start)
+            if not _is_text(batch):
+                return key in batch.schema.names
+            if any(isinstance(row, dict) and key in row for row in self._convert(batch, start)):
+                return True
+            start += len(batch)
+        return False
+
+    def _convert(self, batch: pa.RecordBatch, start: int) -> list[Row | RowError]:
+        rows: list[Row | RowError]
+        if _is_text(batch):
+            rows = list(map(_from_json, batch.column(0).to_pylist(), batch.column(2).to_pylist()))
+            return [row.at(self.origin(i)) if isinstance(row, RowError) else row for i, row in enumerate(rows, start)]
+        try:
+            return [{key: _without_nulls(value) for key, value in row.items()} for row in batch.to_pylist()]
+        except (ValueError, OverflowError, KeyError) as error:  # text that is not UTF-8, a date out of range
+            if len(batch) > 1:
+                return [self._convert(batch.slice(at, 1), start + at)[0] for at in range(len(batch))]
+            return [RowError(f"a value cannot be read ({error})", "Correct it", "unreadable row", self.origin(start))]
+
+    def _locate(self, index: int) -> tuple[pa.RecordBatch, int]:
+        if not 0 <= index < self._length:
+            raise IndexError(f"{self.name} has {self._length} rows, so no row {index}.")
+        try:
+            return (self._copy or self._reopen(check=False)).locate(index)
+        except DamagedCopy:
+            logger.warning("The cached copy of %s is damaged; replacing it.", self.name)
+            return self._reopen(check=True).locate(index)
+
+    def _reopen(self, check: bool) -> Copy:
+        copy = self._open(Cache(self._cache_folder), lambda copy: copy.digest == self.digest, check)
+        if copy.digest != self.digest:
+            raise RLDataError(f"{self.name} has changed since the dataset was opened. Restore it, or start again.")
+        self._copy = copy
+        return copy
+
+    def _open(self, cache: Cache, fits: Callable[[Copy], bool], check: bool = False) -> Copy:
+        def existing() -> Copy | None:
+            for path in cache.find(self._entry):
+                with suppress(DamagedCopy):
+                    if fits(copy := Copy(path)):
+                        if check:
+                            copy.check()
+                        return copy
+            return None
+
+        if copy := existing():
+            return copy
+        with cache.lock(self._entry):
+            return existing() or self._make_copy(cache)  # another process may have made it meanwhile
+
+    def _make_copy(self, cache: Cache) -> Copy:
+        stamp = self._place.stamp()
+        with cache.writing(self._entry) as partial, self._place.fetched(cache.writable_folder) as path:
+            with reaching(self.name):
+                content = _content_digest(path)
+            write_copy(partial, _with_progress(read_batches(path, self.name), self.name), content, stamp)
+            if isinstance(self._place, LocalFile) and self._place.stamp() != stamp:
+                raise RLDataError(f"{self.name} changed while it was being read. Try again once it is written.")
+        try:
+            return Copy(cache.writable_folder / self._entry)
+        except DamagedCopy as error:
+            raise RLDataError(f"Cannot map the copy of {self.name}: {error.__cause__ or 'it is damaged'}.") from None
+
+
+def _content_digest(path: str) -> str:
+    content = xxhash.xxh3_128()
+    with open(path, "rb") as file:
+        while block := file.read(2**20):
+            content.update(block)
+    return content.hexdigest()
+
+
+def _with_progress(batches: Iterable[pa.RecordBatch], name: str) -> Iterator[pa.RecordBatch]:
+    with tqdm(desc=f"Reading {name}", unit=" rows", delay=2, leave=False) as bar:
+        for batch in batches:
+            yield batch
+            bar.update(len(batch))
+
+
+def _is_text(batch: pa.RecordBatch) -> bool:
+    return bool(batch.schema.metadata)  # only readers.TEXT_ROWS has any
+
+
+def _from_json(text: bytes, refusal: str | None) -> Row | RowError:
+    if refusal:
+        return RowError(refusal, "Store large media as files and give their paths", "row too large")
+    try:
+        row = json.loads(text.decode())
+    except UnicodeDecodeError:
+        return RowError("the text is not UTF-8", "Save the file as UTF-8", "unreadable row")
+    except (ValueError, RecursionError) as error:
+        cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+        return RowError(f"the row is not valid JSON ({cause})", "Write one JSON object a line", "unreadable row")
+    if not isinstance(row, dict):
+        return RowError("the row is not a JSON object", "Write it as {...}, with named columns", "unreadable row")
+    return row
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every struct the fields of all the others, as nulls."""
+    if type(value) is dict:
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if type(value) is list:
+        return [_without_nulls(item) for item in value]
+    return value

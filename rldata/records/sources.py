@@ -1,0 +1,135 @@
+"""One entry of `train_files` (a file, folder, glob, URL or hub dataset) to its files."""
+
+from __future__ import annotations
+
+import glob
+import json
+import logging
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from fsspec.core import url_to_fs
+
+from rldata.cache import Cache, digest
+from rldata.config import Source
+from rldata.errors import ConfigError
+from rldata.records.places import HubFile, LocalFile, Place, RemoteFile, reaching
+from rldata.records.readers import SUFFIXES, suffix_of
+from rldata.records.rowfile import RowFile
+from rldata.records.splits import choose_files, is_data_file
+
+logger = logging.getLogger(__name__)
+
+_SELECTION = re.compile(r"(?P<name>.+?)(?::(?P<config>\w[\w.=+ -]*))?@(?P<split>[\w.-]+)")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def open_source(source: Source, cache: Cache) -> list[RowFile]:
+    """The entry's files, in an order that depends only on their names."""
+    name, config, split = source.path.removeprefix("file://"), None, None
+    if not os.path.exists(name) and not suffix_of(name) and (match := _SELECTION.fullmatch(name)):
+        name, config, split = match.groups()
+    places: Sequence[Place]
+    if split and (suffix_of(name) and not os.path.isdir(name)):
+        raise ConfigError(f"{source.path}: a single file has no splits. Remove @{split}.")
+    if "://" in name:
+        places = _remote(name, config, split)
+    elif split and not os.path.exists(name) and _HUB_NAME.fullmatch(name):
+        return [RowFile(place, cache, name) for place in _hub(name, config, split, cache)]
+    else:
+        places = _local(name, config, split)
+    if not places:
+        hint = " A hub dataset is written name@split." if _HUB_NAME.fullmatch(name) and not suffix_of(name) else ""
+        where = "" if "://" in name or os.path.isabs(name) else f" (from {os.getcwd()})"
+        raise ConfigError(f"{source.path} matches no data file{where}.{hint}")
+    if not suffix_of(places[0].name):
+        raise ConfigError(f"{places[0].name} is not a data file. The endings that are read: {', '.join(SUFFIXES)}.")
+    # Shards would otherwise each be a data source of their own.
+    in_folder = os.path.isdir(name) or ("://" in name and split)
+    label = os.path.basename(os.path.abspath(name)) if in_folder else None
+    return [RowFile(place, cache, label) for place in places]
+
+
+def _local(name: str, config: str | None, split: str | None) -> list[LocalFile]:
+    if os.path.isdir(name):
+        with reaching(name):
+            chosen = choose_files(name, _walk(name), lambda path: Path(name, path).read_bytes(), config, split)
+        paths = [os.path.join(name, path) for path in chosen]
+    elif os.path.exists(name):
+        paths = [name]
+    elif split:
+        paths = []
+    else:
+        found = sorted(glob.glob(name, recursive=True))
+        paths = [path for path in found if is_data_file(os.path.basename(path)) and not os.path.isdir(path)]
+    return [LocalFile(path, str(Path(path).absolute())) for path in paths]
+
+
+def _walk(root: str) -> list[str]:
+    def fail(error: OSError) -> None:
+        raise error
+
+    paths, seen = [], set()
+    for folder, subfolders, files in os.walk(root, onerror=fail, followlinks=True):
+        real = os.path.realpath(folder)
+        subfolders[:] = [] if real in seen else sorted(name for name in subfolders if not name.startswith("."))
+        if real not in seen:  # a link may lead back
+            seen.add(real)
+            wanted = (name for name in files if name == "README.md" or suffix_of(name))
+            paths += [os.path.relpath(os.path.join(folder, name), root) for name in wanted]
+    return paths
+
+
+def _remote(url: str, config: str | None, split: str | None) -> list[RemoteFile]:
+    plain = url.partition("?")[0]
+    if suffix_of(plain) and not glob.has_magic(plain):
+        return [RemoteFile(url)]
+    with reaching(plain):
+        system, root = url_to_fs(url)
+        system.invalidate_cache()
+        # Back ends list paths without the host and the login, so those are taken from the URL.
+        url, root = url.rstrip("/"), root.rstrip("/")
+        prefix = url.removesuffix(root) if url.endswith(root) else None
+        if glob.has_magic(root):
+            paths = sorted(path for path in system.glob(root) if is_data_file(os.path.basename(path)))
+        elif system.isdir(root):
+            inside = [path[len(root) + 1 :] for path in system.find(root)]
+            chosen = choose_files(url, inside, lambda path: system.cat_file(f"{root}/{path}"), config, split)
+            return [RemoteFile(f"{url}/{path}") for path in chosen]
+        else:
+            return [RemoteFile(url)] if system.exists(root) else []
+        return [RemoteFile(system.unstrip_protocol(path) if prefix is None else prefix + path) for path in paths]
+
+
+def _hub(repo: str, config: str | None, split: str, cache: Cache) -> list[HubFile]:
+    commit, paths = _hub_listing(repo, cache)
+    chosen = choose_files(
+        repo, paths, lambda path: Path(HubFile(repo, commit, path).download()).read_bytes(), config, split
+    )
+    return [HubFile(repo, commit, path) for path in chosen]
+
+
+def _hub_listing(repo: str, cache: Cache) -> tuple[str, list[str]]:
+    """The newest commit and its files. They are remembered, for nodes that cannot reach the hub."""
+    from huggingface_hub import HfApi  # slow to import
+
+    entry = f"hub-{digest(repo)}.json"
+    try:
+        with reaching(f"{repo}, which is no folder here, as a hub dataset"):
+            info = HfApi().dataset_info(repo, timeout=30)
+    except ConfigError as error:
+        for path in cache.find(entry):
+            with suppress(ValueError, OSError):
+                commit, paths, expected = json.loads(path.read_bytes())
+                if digest(commit, paths) == expected:
+                    logger.warning("%s\nUsing commit %s, from an earlier run.", error, commit)
+                    return commit, paths
+        raise
+    names = (file.rfilename for file in info.siblings or ())
+    commit, paths = str(info.sha), [name for name in names if name == "README.md" or suffix_of(name)]
+    with cache.lock(entry), cache.writing(entry) as partial:
+        partial.write_text(json.dumps([commit, paths, digest(commit, paths)]))
+    return commit, paths

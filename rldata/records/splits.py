@@ -1,0 +1,149 @@
+"""Which files of a dataset folder or hub repository make up one split of one config."""
+
+from __future__ import annotations
+
+import json
+import logging
+import posixpath
+import re
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import yaml
+from fsspec.utils import glob_translate
+
+from rldata.errors import ConfigError
+from rldata.records.readers import SUFFIXES, suffix_of
+
+logger = logging.getLogger(__name__)
+
+Splits = dict[str, list[str]]  # a split's name to its files
+Read = Callable[[str], bytes]
+
+_ALIASES = {"training": "train", "testing": "test", "eval": "test", "evaluation": "test"}
+_ALIASES |= dict.fromkeys(("valid", "val", "dev"), "validation")
+_SPLIT_WORD = re.compile(rf"(?<![a-z])(train|validation|test|{'|'.join(_ALIASES)})(?![a-z])")
+_SHARD = re.compile(r"(?:.*/)?(\w+)-\d{5}-of-\d{5}[^/]*")
+_NOT_ROWS = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "config.json"}
+_UNNAMED = "other"
+
+
+def is_data_file(path: str) -> bool:
+    hidden = any(part.startswith((".", "__")) for part in path.split("/"))
+    return bool(suffix_of(path)) and not hidden and posixpath.basename(path) not in _NOT_ROWS
+
+
+def choose_files(name: str, paths: Sequence[str], read: Read, config: str | None, split: str | None) -> list[str]:
+    """`paths` are all the files under `name`, relative to it, and `read` gives the content of one."""
+    try:
+        configs, default = _from_card(name, paths, read) or (_from_names(paths, read), None)
+    except (yaml.YAMLError, ValueError, KeyError, TypeError, AttributeError) as error:
+        message = f"Cannot read how {name} lists its files ({error!r}). Name the files, or a glob, instead."
+        raise ConfigError(message) from None
+    if not configs:
+        raise ConfigError(f"{name} holds no data file ({', '.join(SUFFIXES)}).")
+    config = _one("config", config or default, configs, name, f"{name}:CONFIG@{split or 'SPLIT'}")
+    splits = configs[config]
+    if split is None and splits.keys() == {"train", _UNNAMED}:
+        files = sorted(splits["train"] + splits[_UNNAMED])
+    else:
+        split = split if split is None or split in splits else _ALIASES.get(split, split)
+        example = f"{name}:{config}@SPLIT" if len(configs) > 1 else f"{name}@SPLIT"
+        files = splits[_one("split", split, splits, name, example)]
+        if split != _UNNAMED and _UNNAMED in splits:
+            logger.warning("%s: leaving out %s, whose names give no split.", name, ", ".join(splits[_UNNAMED][:5]))
+    _check_complete(name, files, paths)
+    return files
+
+
+def _one(kind: str, wanted: str | None, choices: Collection[str], name: str, example: str) -> str:
+    if wanted is None and len(choices) == 1:
+        return next(iter(choices))
+    if wanted is None or wanted not in choices:
+        fault = f"has several {kind}s" if wanted is None else f'has no {kind} "{wanted}"'
+        raise ConfigError(f"{name} {fault}. Write {example} with one of: {', '.join(sorted(choices))}.")
+    return wanted
+
+
+def _check_complete(name: str, files: list[str], paths: Sequence[str]) -> None:
+    if not files:
+        raise ConfigError(f"{name} holds no data file ({', '.join(SUFFIXES)}) for this split.")
+    present, stems = set(paths), dict[str, str]()
+    shards: dict[tuple[str, int], int] = {}
+    for file in files:
+        if file not in present:
+            raise ConfigError(f"{name} lists {file}, which is missing. Download it again.")
+        if (twin := stems.setdefault(file[: -len(suffix_of(file))], file)) != file:
+            raise ConfigError(f"{name} holds both {twin} and {file}, which may be the same rows. Give a glob instead.")
+        if match := re.match(r"(.*)-\d{5}-of-(\d{5})", file):
+            key = match[1], int(match[2])
+            shards[key] = shards.get(key, 0) + 1
+    for (stem, total), count in shards.items():
+        if count < total:
+            raise ConfigError(f"{name} holds {count} of the {total} shards of {stem}. Get the rest, or give a glob.")
+
+
+def _from_card(name: str, paths: Sequence[str], read: Read) -> tuple[dict[str, Splits], str | None] | None:
+    """The configs in the YAML header of a dataset card, and the default among them."""
+    text = read("README.md").decode("utf-8-sig", "replace") if "README.md" in paths else ""
+    header = re.match(r"\s*---\s*\n(.*?)\n---", text, re.DOTALL)
+    entries = (yaml.safe_load(header[1]) or {}).get("configs") if header else None
+    if not entries:
+        return None
+    configs, default = {}, None
+    for entry in entries:
+        config = str(entry["config_name"])
+        if entry.get("default") or (config == "default" and default is None):
+            default = config
+        root, listed = entry.get("data_dir") or "", entry.get("data_files")
+        if listed is None:
+            configs[config] = _by_split(_matching(paths, root, "**"), root)
+        elif isinstance(listed, dict):
+            configs[config] = {str(split): _matching(paths, root, globs) for split, globs in listed.items()}
+        elif isinstance(listed[0], dict):
+            configs[config] = {str(item["split"]): _matching(paths, root, item["path"]) for item in listed}
+        else:
+            configs[config] = {"train": _matching(paths, root, listed)}
+    return configs, default
+
+
+def _matching(paths: Sequence[str], root: str, globs: Any) -> list[str]:
+    files = []
+    for glob in [globs] if isinstance(globs, str) else globs:
+        glob = posixpath.normpath(posixpath.join(root, glob))
+        found = sorted(filter(is_data_file, filter(re.compile(glob_translate(glob)).match, paths)))
+        files += found or ([glob] if suffix_of(glob) else [])  # reported as missing, if its split is chosen
+    return list(dict.fromkeys(files))
+
+
+def _from_names(paths: Sequence[str], read: Read) -> dict[str, Splits]:
+    def saved(folder: str) -> list[str]:  # by datasets.save_to_disk, which leaves cache-*.arrow files beside them
+        return [folder + item["filename"] for item in json.loads(read(folder + "state.json"))["_data_files"]]
+
+    if "dataset_dict.json" in paths:
+        return {"default": {split: saved(f"{split}/") for split in json.loads(read("dataset_dict.json"))["splits"]}}
+    if "state.json" in paths and "dataset_info.json" in paths:
+        return {"default": {"train": saved("")}}
+    configs: dict[str, list[str]] = {}
+    for path in sorted(filter(is_data_file, paths)):
+        if posixpath.basename(path).startswith("cache-") and path.endswith(".arrow"):
+            continue
+        # In a published dataset, main/train.parquet and socratic/train.parquet are two configs.
+        word = _SPLIT_WORD.search(path.lower()) if "README.md" in paths else None
+        configs.setdefault((word and posixpath.dirname(path[: word.start()])) or "default", []).append(path)
+    return {config: _by_split(files) for config, files in configs.items()}
+
+
+def _by_split(files: list[str], root: str = "") -> Splits:
+    splits: Splits = {}
+    for file in files:
+        words = _SPLIT_WORD.findall(file.removeprefix(root).lower())
+        shard = _SHARD.fullmatch(file)
+        if shard and shard[1] not in ("data", "part", "shard"):  # as push_to_hub names them, for any split
+            split = shard[1]
+        else:
+            split = _ALIASES.get(words[-1], words[-1]) if words else _UNNAMED
+        splits.setdefault(split, []).append(file)
+    if _UNNAMED in splits and "train" not in splits:
+        splits["train"] = splits.pop(_UNNAMED)
+    return splits

@@ -1,0 +1,59 @@
+"""`format_prompt`: a Jinja template around the question, as in EasyR1."""
+
+from __future__ import annotations
+
+import os
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from jinja2 import StrictUndefined, Template, TemplateSyntaxError, meta
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+
+from rldata.errors import ConfigError, RowError
+from rldata.records.messages import Turn
+from rldata.records.values import checked_text
+
+_MARK = "\ud800"  # stands for a medium while the text is rendered; checked text cannot hold it
+
+
+def load_template(setting: str) -> str:
+    """The template's text, from the setting itself or from the file that it names."""
+    path = os.path.expanduser(setting)
+    if "{" in setting and not os.path.isfile(path):
+        text = setting
+    else:
+        try:
+            text = Path(path).read_text(encoding="utf-8-sig").strip()  # EasyR1 strips the file too
+        except (OSError, ValueError) as error:
+            message = f"format_prompt is neither a template with {{{{ content }}}} nor a readable file: {error}"
+            raise ConfigError(message) from None
+    _compile(text)
+    return text
+
+
+@lru_cache(maxsize=64)
+def _compile(text: str) -> Template:
+    environment = ImmutableSandboxedEnvironment(undefined=StrictUndefined)
+    try:
+        if "content" not in meta.find_undeclared_variables(environment.parse(text)):
+            raise ConfigError("format_prompt never uses {{ content }}, so every question would be lost.")
+        return environment.from_string(text)
+    except TemplateSyntaxError as error:
+        raise ConfigError(f"format_prompt is not valid Jinja (line {error.lineno}): {error.message}") from None
+
+
+def apply_template(text: str, turn: Turn, row: dict[str, Any]) -> None:
+    media = [part for part in turn.parts if not isinstance(part, str)]
+    content = "".join(part if isinstance(part, str) else _MARK for part in turn.parts)
+    try:
+        pieces = _compile(text).render({**row, "content": content}).split(_MARK)
+    except SecurityError as error:
+        raise ConfigError(f"format_prompt does what Jinja's sandbox forbids: {error}") from None
+    except Exception as error:  # the user's expressions can raise anything
+        raise RowError(f"format_prompt fails on this row ({error})", "Correct the template", "format_prompt") from error
+    if len(pieces) != len(media) + 1:
+        raise RowError("format_prompt drops or repeats a medium", "Use {{ content }} once", "format_prompt")
+    turn.parts = []
+    for piece, medium in zip(pieces, [*media, ""], strict=True):
+        turn.parts += [part for part in (checked_text(piece, "the formatted prompt"), medium) if part != ""]
