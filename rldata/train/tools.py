@@ -38,7 +38,7 @@ class ToolCall:
     ok: bool = True
 
     def failed(self, reason: str) -> ToolCall:
-        return ToolCall(self.name, self.arguments, (f"Error: {reason}",), ok=False)
+        return ToolCall(self.name, self.arguments, (_text(f"Error: {reason}"),), ok=False)
 
 
 class Tool:
@@ -74,9 +74,9 @@ class Tool:
         result = self.function(**self.validated(**arguments), **self.kwargs, **given)
         items = result if isinstance(result, list | tuple) else [result]
         if not any(isinstance(item, Image.Image) for item in items):
-            return (result if isinstance(result, str) else json.dumps(result, ensure_ascii=False),)
+            items = [result]
         # A copy, because the tool may draw on the same image again; it also reads a lazily opened file now.
-        return tuple(ImageRef(item.copy()) if isinstance(item, Image.Image) else str(item) for item in items)
+        return tuple(ImageRef(item.copy()) if isinstance(item, Image.Image) else _text(item) for item in items)
 
 
 class Toolbox:
@@ -106,7 +106,6 @@ class Toolbox:
     def _run(self, body: str, sample: Sample) -> ToolCall:
         try:
             parsed = json.loads(body)
-            json.dumps(parsed, ensure_ascii=False).encode()  # half a surrogate pair, if echoed, cannot be tokenised
         except (ValueError, RecursionError) as error:
             return ToolCall(None).failed(f"the call is not valid JSON ({error}). {CALL_FORM}")
         name, arguments = (parsed.get("name"), parsed.get("arguments", {})) if isinstance(parsed, dict) else (None, {})
@@ -128,6 +127,11 @@ class Toolbox:
                     exc_info=not isinstance(error, ValueError),
                 )
             return call.failed(str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}")
+
+
+def _text(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return text.encode(errors="replace").decode()  # JSON can spell half a surrogate pair, which no tokenizer takes
 
 
 def _without(function: Callable[..., Any], hidden: set[str]) -> Callable[..., dict[str, Any]]:

@@ -1,0 +1,137 @@
+import pytest
+
+from rldata import ConfigError, RLDataError
+from rldata.batching.group import Group
+from rldata.config import RewardConfig
+from rldata.families.plan import Response
+from rldata.media.refs import ImageRef
+from rldata.plugins import load_plugin
+from rldata.train.score import Scorer
+from tests.rows import png
+from tests.train.scripted import END, call, family_at, play, sample_of, toolbox_of
+
+HEAD = "def compute_score(data_source, solution_str, ground_truth, extra_info=None, **kwargs):\n    "
+SPY = "seen = []\n" + HEAD + "seen.append((solution_str, extra_info)); return 0"
+
+
+@pytest.fixture
+def family(tiny_model):
+    return family_at(tiny_model())
+
+
+@pytest.fixture
+def scorer_of(family, tmp_path):
+    def build(code, **keys):
+        (tmp_path / "reward.py").write_text(code)
+        return Scorer(RewardConfig(path=str(tmp_path / "reward.py"), **keys), family.tokenizer)
+
+    return build
+
+
+@pytest.fixture
+def spy(scorer_of, tmp_path):
+    """What a reward is told about a group's last response."""
+
+    def told(group):
+        scorer_of(SPY)(group)
+        return load_plugin(str(tmp_path / "reward.py"), "seen", "")[-1]
+
+    return told
+
+
+def group_of(family, *texts, parts=(), **row):
+    responses = tuple(Response.sampled(family.tokenizer.encode(text)) for text in texts)
+    return Group(sample_of(family, *parts, **row), responses)
+
+
+def test_each_data_source_has_its_reward(family):
+    scorer = Scorer(RewardConfig.parse({"by_source": {"quiz": {"name": "multiple_choice"}}}), family.tokenizer)
+    groups = [group_of(family, "B" + END, "(B) red", "", source=source, truth="B") for source in ("quiz", "other")]
+    assert [scorer(group).rewards for group in groups] == [(1, 1, 0), (1, 0, 0)]
+
+
+@pytest.mark.parametrize("value", ["1", "True", "{'score': 1, 'why': 'x'}", "numpy.float32(1)", "torch.tensor(1.)"])
+def test_a_number_of_any_kind_becomes_a_float(family, scorer_of, value):
+    [reward] = scorer_of(f"import numpy, torch\n{HEAD}return {value}")(group_of(family, "x")).rewards
+    assert type(reward) is float and reward == 1
+
+
+def test_an_async_reward_gets_its_kwargs_and_a_whole_group_at_once(family, scorer_of):
+    code = f"import threading\nall_here = threading.Barrier(3, timeout=20)\nasync {HEAD}all_here.wait()\n    "
+    scorer = scorer_of(code + "return len(solution_str) * kwargs['scale']", kwargs={"scale": 2})
+    assert scorer(group_of(family, "abc", "a", "ab")).rewards == (6, 2, 4)
+
+
+@pytest.mark.parametrize("value", ["1 / 0", "float('nan')", "-float('inf')", "None", "'1'", "[1]", "{'acc': 1}"])
+def test_a_failing_reward_names_the_row_unless_there_is_a_fallback(family, scorer_of, caplog, value):
+    code, group = f"{HEAD}return {value} if solution_str == 'bad' else 1", group_of(family, "good", "bad")
+    with pytest.raises(RLDataError, match=r"(?s)rows.parquet, row 41: the reward compute_score .*fallback_score"):
+        scorer_of(code)(group)
+    assert scorer_of(code, fallback_score=0)(group).rewards == (1, 0)
+    assert "rows.parquet, row 41" in caplog.text
+
+
+def test_the_error_gives_the_line_of_the_users_code(family, scorer_of):
+    with pytest.raises(RLDataError, match=r"reward.py, line 2\): KeyError: 'x'"):
+        scorer_of(HEAD + "return extra_info['x']")(group_of(family, "a"))
+
+
+def test_a_missing_ground_truth_stops_the_run(family):
+    with pytest.raises(RLDataError, match=r"row 41: .*no ground truth"):
+        Scorer(RewardConfig(), family.tokenizer)(group_of(family, "a", truth=None))
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"name": "maths"}, 'reward.name: .* Did you mean "math"'),
+        ({"by_source": {"a": {"name": "mine"}}}, r"set reward.by_source.a.path"),
+        ({"path": "absent.py"}, "reward.path: cannot import absent.py"),
+        ({"path": "pkg://rldata.rewards"}, 'has no "compute_score"'),
+        ({"path": "pkg://rldata.rewards", "name": "final_answer"}, "cannot be called as a reward"),
+        ({"path": "pkg://rldata.rewards", "name": "BUILT_IN"}, "cannot be called as a reward"),
+    ],
+)
+def test_bad_settings_are_refused_at_construction(family, keys, message):
+    with pytest.raises(ConfigError, match=message):
+        Scorer(RewardConfig.parse(keys), family.tokenizer)
+
+
+def test_a_reward_cannot_change_the_row(family, scorer_of):
+    scorer = scorer_of(HEAD + "return ground_truth.pop() + extra_info['tags'].pop()")
+    assert scorer(group_of(family, "a", "b", truth=[1, 2], extra_info={"tags": [10, 20]})).rewards == (22, 22)
+
+
+def test_tokens_of_an_answer_survive_and_turn_markers_do_not(family, spy):
+    text = "<tool_call> a , b </tool_call><|box_start|>(1,2)<|box_end|>"
+    assert spy(group_of(family, f"<|im_start|>{text}{END}<|endoftext|>"))[0] == text
+
+
+def test_decoding_is_verls_on_the_real_vocabulary(real_models):
+    tokenizer = family_at(real_models / "qwen2.5-vl").tokenizer
+    scorer = Scorer(RewardConfig(), tokenizer)
+    kept = [
+        token.content
+        for id_, token in tokenizer.added_tokens_decoder.items()
+        if token.special and id_ not in scorer.hidden_ids
+    ]
+    assert kept == [f"<|{name}_{end}|>" for name in ("object_ref", "box", "quad") for end in ("start", "end")]
+    ids = tokenizer.encode(f"<tool_call>It 's \u732b .</tool_call>{END}")
+    assert scorer.turns(Response.sampled(ids)) == [tokenizer.decode(ids, skip_special_tokens=True)]
+
+
+def test_a_reward_sees_image_sizes_beside_the_rows_own_keys(family, spy):
+    _, info = spy(group_of(family, "a", parts=(ImageRef(png(70, 105)),), extra_info={"index": 3}))
+    sizes = {"original_width": 105, "original_height": 70, "resized_width": 112, "resized_height": 56}
+    sizes |= {"scale_x": 105 / 112, "scale_y": 1.25}
+    assert info == {"index": 3, "image_sizes": [sizes], "num_turns": 2, "tool_calls": [], "successful_tool_calls": 0}
+
+
+def test_a_tools_text_is_not_the_policys_answer(family, spy):
+    toolbox = toolbox_of("add")
+    turns = [call("add", a=20, b=22) + call("add"), "No idea."]
+    group = play(family, sample_of(family, tools=toolbox.schemas), toolbox, [turn + END for turn in turns])
+    text, info = spy(group)
+    assert text == "\n".join(turns)
+    assert (info["num_turns"], info["successful_tool_calls"]) == (4, 1)
+    assert info["tool_calls"][0] == {"name": "add", "arguments": {"a": 20, "b": 22}, "reply": "42", "ok": True}
