@@ -24,7 +24,7 @@ class MediaPlan:
     frames: Frames | None = None
     seconds_per_grid: float | None = None
     padded_size: Size | None = None  # a strip gets white below or to its right before it is resized
-    pillow_size: Size | None = None  # the first of the two resizes under data.resize=pillow
+    pillow_sizes: tuple[Size, ...] = ()  # resizes by Pillow that come before torchvision's
     stable: bool = True  # whether the model's processor, with its own limits, would keep `size`
 
 

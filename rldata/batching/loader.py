@@ -1,0 +1,139 @@
+"""A loader whose state is a position in the order, and so holds for any number of workers and ranks."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from rldata.batching.collate import Batch
+from rldata.dataset.dataset import PromptDataset
+from rldata.dataset.fingerprint import changed_values, differences, fingerprint
+from rldata.dataset.order import Order
+from rldata.errors import ConfigError, RLDataError
+from rldata.families.plan import Sample
+
+STATE_FORMAT = 1
+
+
+def make_dataloader(
+    dataset: PromptDataset,
+    batch_size: int = 8,
+    shuffle: bool = True,
+    drop_last: bool = True,
+    seed: int = 0,
+    num_workers: int = 0,
+    dp_rank: int = 0,
+    dp_size: int = 1,
+    **options: Any,
+) -> "Loader":
+    """One pass is one epoch of Batches. `batch_size` is global; rank r gets the r-th slice of each batch.
+
+    All ranks get as many batches, so without `drop_last` a rank's last may be empty. `options` go to torchdata.
+    """
+    if batch_size < 1 or dp_size < 1 or batch_size % dp_size:
+        raise ConfigError(f"The batch size ({batch_size}) must be a multiple of the data-parallel size ({dp_size}).")
+    if not 0 <= dp_rank < dp_size:
+        raise ConfigError(f"dp_rank is {dp_rank}, but must be from 0 to {dp_size - 1}.")
+    slices = Slices(Order(dataset, batch_size, shuffle, seed), batch_size, drop_last, dp_rank, dp_size)
+    if not len(slices):
+        raise ConfigError(f"The batch size is {batch_size}, but there are only {len(slices.order)} rows. Lower it.")
+    return Loader(dataset, slices, num_workers, options)
+
+
+@dataclass
+class Slices:
+    """This rank's indices for each batch that is left of the epoch. The Loader moves the position."""
+
+    order: Order
+    batch_size: int
+    drop_last: bool
+    dp_rank: int
+    dp_size: int
+    epoch: int = 0
+    batch: int = 0
+
+    def __len__(self) -> int:
+        return (len(self.order) + (0 if self.drop_last else self.batch_size - 1)) // self.batch_size
+
+    def __iter__(self) -> Iterator[list[int]]:
+        order = self.order.epoch(self.epoch)
+        batches = (order[n * self.batch_size : (n + 1) * self.batch_size] for n in range(self.batch, len(self)))
+        return (rows[self._edge(rows, self.dp_rank) : self._edge(rows, self.dp_rank + 1)].tolist() for rows in batches)
+
+    def _edge(self, rows: Any, rank: int) -> int:
+        return -(-len(rows) * rank // self.dp_size)
+
+
+@dataclass
+class Fetch:
+    """A batch's Samples. An error is returned: raised in a worker, it would lose its row and gain a traceback."""
+
+    dataset: PromptDataset
+
+    def __getitem__(self, indices: list[int]) -> list[Sample] | RLDataError:
+        try:
+            return [self.dataset[index] for index in indices]
+        except RLDataError as error:
+            return error
+
+
+def _unchanged(fetched: Any) -> Any:
+    return fetched
+
+
+class Loader(StatefulDataLoader):  # type: ignore[misc]
+    """Its state counts the batches that were handed out, not those that were fetched ahead."""
+
+    def __init__(self, dataset: PromptDataset, slices: Slices, num_workers: int, options: dict[str, Any]) -> None:
+        self._slices, self._data = slices, fingerprint(dataset)
+        self._empty = Batch.of([], dataset.family)
+        self._resuming = False
+        options = {"generator": torch.Generator(), **options}  # leaves the global random state alone
+        super().__init__(
+            Fetch(dataset), batch_size=None, sampler=slices, collate_fn=_unchanged, num_workers=num_workers, **options
+        )
+
+    def __iter__(self) -> Iterator[Batch]:
+        slices = self._slices
+        if not self._resuming:
+            slices.batch = 0  # a pass that was left early, to peek at a batch say, costs the next pass no rows
+        self._resuming = False
+        try:
+            for samples in super().__iter__():
+                if isinstance(samples, RLDataError):
+                    raise samples
+                slices.epoch, slices.batch = divmod(slices.epoch * len(slices) + slices.batch + 1, len(slices))
+                yield replace(self._empty, samples=samples)
+        finally:
+            if not self.persistent_workers:
+                self._iterator = None  # torchdata would keep it, and with it the workers of a pass that was left
+
+    def state_dict(self) -> dict[str, Any]:
+        slices = self._slices
+        position = {"epoch": slices.epoch, "batch": slices.batch}
+        return {"format": STATE_FORMAT, **position, "order": self._order_settings(), "data": self._data}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
+        """With `strict` off, changed data is accepted, and the epoch goes on after as many rows as it had used."""
+        if state_dict.get("format") != STATE_FORMAT:
+            raise ConfigError(f"This is not a loader state of format {STATE_FORMAT}. Is it from a newer rldata?")
+        changes = differences(state_dict["data"], self._data)
+        changes += changed_values(state_dict["order"], self._order_settings())
+        if changes and strict:
+            raise ConfigError(f"The data has changed since its position was saved: {'; '.join(changes)}.")
+        slices = self._slices
+        batch = state_dict["batch"] * state_dict["order"]["batch_size"] // slices.batch_size
+        epoch = state_dict["epoch"]
+        slices.epoch, slices.batch = (epoch, batch) if batch < len(slices) else (epoch + 1, 0)
+        self._resuming = True
+
+    def _order_settings(self) -> dict[str, Any]:
+        slices, order = self._slices, self._slices.order
+        return {
+            "batch_size": slices.batch_size,
+            "drop_last": slices.drop_last,
+            "shuffle": order.shuffle,
+            "seed": order.seed,
+        }

@@ -1,0 +1,176 @@
+"""The length index: a few bytes a row, cached in chunks that any process may build.
+
+Processes that open the same data at once (the ranks under torchrun, say) share the work through the chunks' locks,
+with no collective to time out. A chunk is one file: a checksum, a line of JSON, then one ENTRY a row.
+"""
+
+from __future__ import annotations
+
+import json
+import multiprocessing
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import filelock
+import numpy as np
+import torch
+import xxhash
+from numpy.typing import NDArray
+from torch.utils.data import DataLoader
+from tqdm import tqdm
+
+from rldata.cache import Cache
+from rldata.errors import RLDataError
+from rldata.media.files import files_of, stamp
+from rldata.media.refs import ImageRef
+from rldata.records.record import Record
+
+FORMAT = 1
+ENTRY = np.dtype(
+    [
+        ("length", "<i4"),  # BAD for a row that could not be planned
+        ("shortest", "<i4"),  # the length with all message text cut; only where truncation is on
+        ("source", "<i4"),  # a place in the list of data sources
+        ("images", "<u2"),
+        ("videos", "<u2"),
+        ("answered", "?"),
+    ]
+)
+BAD = -1
+CHECKSUM_BYTES = 16
+
+Measured = tuple[Record, int, int]  # a record, its length and its shortest length
+
+
+@dataclass
+class Index:
+    entries: NDArray[np.void]
+    sources: dict[str, int] = field(default_factory=dict)  # each data source's number
+    columns: dict[str, None] = field(default_factory=dict)  # all Record.columns keys, in order of appearance
+
+    @classmethod
+    def blank(cls, rows: int) -> Index:
+        entries = np.zeros(rows, ENTRY)
+        entries["length"] = BAD
+        return cls(entries)
+
+    def put(self, row: int, record: Record, length: int, shortest: int) -> None:
+        media = record.media
+        images = sum(isinstance(ref, ImageRef) for ref in media)
+        source = self.sources.setdefault(record.data_source, len(self.sources))
+        self.entries[row] = (length, shortest, source, images, len(media) - images, record.ground_truth is not None)
+        self.columns.update(dict.fromkeys(record.columns))
+
+    def paste(self, start: int, part: Index) -> None:
+        numbers = [self.sources.setdefault(name, len(self.sources)) for name in part.sources]
+        rows = self.entries[start : start + len(part.entries)]
+        rows[:] = part.entries
+        rows["source"] = np.array(numbers or [0])[rows["source"]]
+        self.columns.update(part.columns)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    name: str  # in the cache
+    start: int  # among the rows of all files
+    rows: int
+    # Calls its argument on each record before reading that record's media; gives None for a bad row.
+    measure: Callable[[Callable[[Record], None]], Iterable[Measured | None]]
+
+
+def chunk_bounds(rows: int) -> Iterator[tuple[int, int]]:
+    """Enough chunks to share out and to show progress, and few enough to read back at once."""
+    size = min(max(-(-rows // 32), 64), 16384)
+    return ((start, min(start + size, rows)) for start in range(0, rows, size))
+
+
+def open_index(rows: int, chunks: Sequence[Chunk], cache: Cache, workers: int | None) -> Index:
+    """Rows outside `chunks` are left as BAD."""
+    index = Index.blank(rows)
+    missing = [chunk for chunk in chunks if not _read_into(index, chunk, cache)]
+    total = sum(chunk.rows for chunk in missing)
+    with tqdm(total=total, desc="Measuring prompts", unit="row", delay=2, leave=False) as progress:
+        for place, outcome in _in_workers(partial(_build_if_free, missing, cache), len(missing), workers):
+            if isinstance(outcome, RLDataError):
+                raise outcome
+            progress.update(missing[place].rows * outcome)
+    for chunk in missing:  # waits for those that another process is building
+        with cache.lock(chunk.name):
+            if not _read_into(index, chunk, cache):
+                index.paste(chunk.start, _build(chunk, cache))
+    return index
+
+
+def _in_workers(
+    job: Callable[[int], tuple[int, bool | RLDataError]], count: int, workers: int | None
+) -> Iterable[tuple[int, bool | RLDataError]]:
+    if sys.platform != "linux" or multiprocessing.current_process().daemon:  # no safe fork there
+        workers = 1
+    elif workers is None:
+        workers = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    workers = min(workers, count // 2)
+    if workers < 2:
+        return map(job, range(count))
+    # As a process pool, a DataLoader limits each worker to one thread and ends it when its parent is killed.
+    return DataLoader(
+        range(count),  # type: ignore[arg-type]
+        batch_size=None,
+        collate_fn=job,  # type: ignore[arg-type]
+        num_workers=workers,
+        multiprocessing_context="fork",
+        in_order=False,
+        generator=torch.Generator(),  # leaves the global random state alone
+    )
+
+
+def _build_if_free(chunks: Sequence[Chunk], cache: Cache, place: int) -> tuple[int, bool | RLDataError]:
+    """Whether the chunk is now built. An error is returned: raised in a worker, it would gain a traceback."""
+    chunk = chunks[place]
+    try:
+        with cache.lock(chunk.name).acquire(blocking=False):
+            if _read(chunk, cache) is None:
+                _build(chunk, cache)
+    except filelock.Timeout:
+        return place, False
+    except RLDataError as error:
+        return place, error
+    return place, True
+
+
+def _build(chunk: Chunk, cache: Cache) -> Index:
+    part, stamps = Index.blank(chunk.rows), {}
+
+    def stamp_media(record: Record) -> None:  # before the header is read, so that a change in between is noticed
+        for ref in record.media:
+            stamps.update({path: stamp(path) for path in files_of(ref) if path not in stamps})
+
+    for row, measured in enumerate(chunk.measure(stamp_media)):
+        if measured is not None:
+            part.put(row, *measured)
+    header = json.dumps([part.sources, list(part.columns), stamps])
+    content = header.encode() + b"\n" + part.entries.tobytes()
+    with cache.writing(chunk.name) as path:
+        path.write_bytes(xxhash.xxh3_128_digest(content) + content)
+    return part
+
+
+def _read(chunk: Chunk, cache: Cache) -> Index | None:
+    """None if the chunk is absent or damaged, or if one of its media files has changed."""
+    for path in cache.find(chunk.name):
+        stored = path.read_bytes()
+        content = stored[CHECKSUM_BYTES:]
+        if xxhash.xxh3_128_digest(content) == stored[:CHECKSUM_BYTES]:
+            header, _, entries = content.partition(b"\n")
+            sources, columns, stamps = json.loads(header)
+            if all(stamp(media) == known for media, known in stamps.items()):
+                return Index(np.frombuffer(entries, ENTRY), sources, dict.fromkeys(columns))
+    return None
+
+
+def _read_into(index: Index, chunk: Chunk, cache: Cache) -> bool:
+    if (part := _read(chunk, cache)) is not None:
+        index.paste(chunk.start, part)
+    return part is not None

@@ -1,0 +1,81 @@
+"""The files of a dataset side by side, with their rows numbered straight through."""
+
+import logging
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rldata.cache import Cache
+from rldata.config import DataConfig, Source
+from rldata.config.data import Sources
+from rldata.config.section import Section
+from rldata.errors import ConfigError, Origin, RowError
+from rldata.records.layout import RowParser
+from rldata.records.record import Record
+from rldata.records.sources import RowFile, open_source
+
+logger = logging.getLogger(__name__)
+
+Row = dict[str, Any]
+
+
+class _Argument(Section):
+    data_files: Sources
+
+
+class Shelf:
+    def __init__(self, data_files: Any, settings: DataConfig, cache: Cache) -> None:
+        entries = _Argument.parse({"data_files": data_files}).data_files
+        if not entries:
+            raise ConfigError("There are no data files. Set data.train_files.")
+        self.sources: list[Source] = [entry.with_defaults(settings) for entry in entries]
+        self.files: list[RowFile] = []
+        self.parsers: list[RowParser] = []
+        self.owners: list[int] = []  # for each file, its place in `sources`
+        for number, source in enumerate(self.sources):
+            for file in open_source(source, cache):
+                self.files.append(file)
+                self.parsers.append(RowParser(source, settings, file))
+                self.owners.append(number)
+        self.starts = np.cumsum([0, *map(len, self.files)])
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def origin(self, row: int) -> Origin:
+        file, place = self._locate(row)
+        return self.files[file].origin(place)
+
+    def read(self, row: int) -> Row:
+        file, place = self._locate(row)
+        return self.files[file].row(place)
+
+    def read_rows(self, start: int, stop: int) -> Iterable[Row | RowError]:
+        """A run of rows within one file."""
+        file, place = self._locate(start)
+        return self.files[file].rows(place, place + stop - start)
+
+    def parse(self, row: int, values: Row) -> Record:
+        file, place = self._locate(row)
+        return self.parsers[file].parse(values, self.files[file].origin(place))
+
+    def source_numbers(self, rows: NDArray[np.int64]) -> NDArray[np.intp]:
+        return np.array(self.owners)[np.searchsorted(self.starts, rows, side="right") - 1]
+
+    def describe(self, edit: Callable[[int, Row], Row]) -> None:
+        """Say, once a source, which columns were chosen."""
+        for number, source in enumerate(self.sources):
+            file = self.owners.index(number)
+            for row in range(self.starts[file], self.starts[file + 1])[:100]:
+                try:
+                    logger.info("%s: %s", source.path, self.parsers[file].describe(edit(row, self.read(row))))
+                    break
+                except RowError:
+                    continue  # it is reported with the other bad rows
+
+    def _locate(self, row: int) -> tuple[int, int]:
+        file = bisect_right(self.starts, row) - 1
+        return file, row - int(self.starts[file])

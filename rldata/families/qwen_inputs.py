@@ -1,0 +1,66 @@
+"""uint8 media to the float patches and grids that a Qwen model takes, bit for bit as its processor makes them."""
+
+from typing import Any
+
+import torch
+
+from rldata.errors import RLDataError
+from rldata.families.family import Device, MediaInputs
+from rldata.families.plan import Loaded
+
+KEYS = {"image": ("pixel_values", "image_grid_thw"), "video": ("pixel_values_videos", "video_grid_thw")}
+
+
+class QwenInputs(MediaInputs):
+    def __init__(self, processor: Any, token_ids: dict[str, int], gives_seconds: bool) -> None:
+        images = processor.image_processor
+        self.patch_size, self.merge_size = images.patch_size, images.merge_size
+        self.temporal_patch_size = images.temporal_patch_size
+        self.token_ids, self.gives_seconds = token_ids, gives_seconds
+        self.token_keys = ("mm_token_type_ids",) if "mm_token_type_ids" in processor.model_input_names else ()
+        # The torchvision processor folds the rescaling into mean and std; the Pillow one rescales first.
+        self.uses_pillow = not hasattr(images, "rescale_and_normalize")
+        self.rescale_factor = images.rescale_factor
+        fold = 1.0 if self.uses_pillow else 1.0 / self.rescale_factor
+        self.mean, self.std = (
+            (torch.tensor(values) * fold).tolist() for values in (images.image_mean, images.image_std)
+        )
+
+    def __call__(self, row: Loaded, device: Device = None) -> dict[str, torch.Tensor]:
+        inputs = {}
+        for kind, (pixels_key, grid_key) in KEYS.items():
+            items = [
+                (plan, pixels) for plan, pixels in zip(row.plan.media, row.media, strict=True) if plan.kind == kind
+            ]
+            if items:
+                patches = [self.patches(pixels, device) for _, pixels in items]
+                inputs[pixels_key] = patches[0] if len(patches) == 1 else torch.cat(patches)
+                inputs[grid_key] = torch.tensor([plan.grid for plan, _ in items], device=device)
+        if self.gives_seconds and row.videos:
+            seconds = [plan.seconds_per_grid for plan in row.plan.media if plan.kind == "video"]
+            inputs["second_per_grid_ts"] = torch.tensor(seconds, device=device)
+        if inputs and self.token_keys:
+            inputs["mm_token_type_ids"] = kinds = torch.zeros(1, len(row), dtype=torch.long, device=device)
+            for span in row.plan.spans:
+                kinds[0, span.start : span.stop] = 2 if span.is_video else 1
+        return inputs
+
+    def patches(self, pixels: torch.Tensor, device: Device = None) -> torch.Tensor:
+        """[3, H, W] or [T, 3, H, W] to [patches, 3 x temporal x patch x patch]. Only uint8 crosses to the device."""
+        patch, merge, temporal = self.patch_size, self.merge_size, self.temporal_patch_size
+        frames = 1 if pixels.ndim == 3 else temporal  # a picture is normalised once, then shown in every frame
+        rows, columns = (side // (patch * merge) for side in pixels.shape[-2:])
+        cut = pixels.to(device).contiguous().view(-1, frames, 3, rows, merge, patch, columns, merge, patch)
+        cut = cut.permute(0, 3, 6, 4, 7, 2, 1, 5, 8).reshape(-1, 3, frames, patch * patch)
+        values = (cut.double() * self.rescale_factor).float() if self.uses_pillow else cut.float()
+        mean, std = torch.tensor([self.mean, self.std], device=device).view(2, 3, 1, 1)
+        return torch.div(values.sub_(mean).expand(-1, -1, temporal, -1), std).reshape(len(cut), -1)
+
+    def check(self, row: Loaded) -> None:
+        super().check(row)
+        area = (self.patch_size * self.merge_size) ** 2 * 3
+        for kind, media in (("image", row.images), ("video", row.videos)):
+            frames = self.temporal_patch_size if kind == "video" else 1
+            features = sum(pixels.numel() for pixels in media or ()) // (area * frames)
+            if (tokens := row.plan.input_ids.count(self.token_ids[kind])) != features:
+                raise RLDataError(f"the ids hold {tokens} {kind} tokens, but the pixels make {features}")

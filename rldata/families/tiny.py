@@ -1,0 +1,108 @@
+"""Tiny random models with real architectures and processors, made offline, for the demo and for tests."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers as hf
+from tokenizers.pre_tokenizers import ByteLevel
+
+SPECIAL = "endoftext im_start im_end box_start box_end vision_start vision_end image_pad video_pad"
+WORDS = ("<tool_call>", "</tool_call>", "system", "user", "assistant")
+TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
+    "{% if part.type == 'text' %}{{ part.text }}"
+    "{% else %}<|vision_start|><|{{ part.type }}_pad|><|vision_end|>{% endif %}"
+    "{% endfor %}{% endif %}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def write_tiny_model(
+    folder: str | os.PathLike[str],
+    model_type: str = "qwen2_5_vl",
+    words: Sequence[str] = (),
+    seed: int = 0,
+    initializer_range: float = 0.1,
+    **text_config: Any,
+) -> Path:
+    """`model_type` is qwen2_vl, qwen2_5_vl, qwen3_vl or llama. A token is one byte, or one of `words`.
+
+    The weights are large and the rotary base is small, so that a wrong position visibly moves the logits.
+    """
+    folder = Path(folder)
+    tokenizer = _write_tokenizer(folder, words)
+    text = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "rope_theta": 100.0,
+        "initializer_range": initializer_range,
+        "bos_token_id": None,
+        "eos_token_id": tokenizer.eos_token_id,
+        **text_config,
+    }
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        if model_type == "llama":
+            model = hf.LlamaForCausalLM(hf.LlamaConfig(**text))
+        else:
+            _processor(model_type, tokenizer).save_pretrained(folder)
+            model = hf.AutoModelForImageTextToText.from_config(_config(model_type, tokenizer, text))
+    model.save_pretrained(folder)
+    return folder
+
+
+def _write_tokenizer(folder: Path, words: Sequence[str]) -> Any:
+    folder.mkdir(parents=True, exist_ok=True)
+    special = [f"<|{name}|>" for name in SPECIAL.split()]
+    vocabulary = [*sorted(ByteLevel.alphabet()), "ĊĊ", *special]  # "ĊĊ", a blank line, is the one merge
+    (folder / "vocab.json").write_text(json.dumps({token: id_ for id_, token in enumerate(vocabulary)}))
+    (folder / "merges.txt").write_text("#version: 0.2\nĊ Ċ\n", encoding="utf-8")
+    for stale in ("tokenizer.json", "tokenizer_config.json"):
+        (folder / stale).unlink(missing_ok=True)
+    tokenizer = hf.Qwen2TokenizerFast.from_pretrained(folder, eos_token="<|im_end|>", unk_token=None)
+    tokenizer.add_tokens(special, special_tokens=True)
+    tokenizer.add_tokens([*WORDS, *words])
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def _processor(model_type: str, tokenizer: Any) -> Any:
+    patch = 16 if model_type == "qwen3_vl" else 14
+    options = {"patch_size": patch, "size": {"shortest_edge": 16 * patch**2, "longest_edge": 65536 * patch**2}}
+    processor, videos = {
+        "qwen2_vl": (hf.Qwen2VLProcessor, hf.Qwen2VLVideoProcessor),
+        "qwen2_5_vl": (hf.Qwen2_5_VLProcessor, hf.Qwen2VLVideoProcessor),
+        "qwen3_vl": (hf.Qwen3VLProcessor, hf.Qwen3VLVideoProcessor),
+    }[model_type]
+    return processor(hf.Qwen2VLImageProcessor(**options), tokenizer, videos(**options), chat_template=TEMPLATE)
+
+
+def _config(model_type: str, tokenizer: Any, text: dict[str, Any]) -> Any:
+    width = text["hidden_size"]
+    head = width // text["num_attention_heads"]
+    side = head * 3 // 16
+    text = text | {"rope_scaling": {"rope_type": "default", "mrope_section": [head // 2 - 2 * side, side, side]}}
+    tower = {"depth": 2, "num_heads": 2, "initializer_range": text["initializer_range"]}
+    if model_type == "qwen2_vl":
+        tower |= {"embed_dim": 32, "hidden_size": width}
+    else:
+        tower |= {"hidden_size": 32, "intermediate_size": 64, "out_hidden_size": width}
+    if model_type == "qwen2_5_vl":
+        tower |= {"fullatt_block_indexes": [1], "tokens_per_second": 2}
+    if model_type == "qwen3_vl":
+        text["head_dim"] = head
+        tower |= {"deepstack_visual_indexes": [0], "num_position_embeddings": 64}
+    tokens = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
+    ids = {f"{key}_token_id": tokenizer.convert_tokens_to_ids(f"<|{name}|>") for key, name in tokens.items()}
+    tied = text.get("tie_word_embeddings", False)
+    return hf.AutoConfig.for_model(model_type, text_config=text, vision_config=tower, tie_word_embeddings=tied, **ids)

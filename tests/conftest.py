@@ -1,0 +1,61 @@
+import functools
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the suite runs one process a core
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1", WANDB_MODE="disabled")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["RLDATA_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a tiny random model of the given type. Tests must not change it."""
+
+    @functools.cache
+    def written(model_type):
+        from rldata.families.tiny import write_tiny_model
+
+        return write_tiny_model(tmp_path_factory.mktemp(model_type), model_type)
+
+    return lambda model_type="qwen2_5_vl": written(model_type)
+
+
+@pytest.fixture
+def processor(tiny_model):
+    """The tiny Qwen2.5-VL's processor, loaded afresh, so that a test may change it."""
+    from transformers import AutoProcessor
+
+    return AutoProcessor.from_pretrained(tiny_model())
+
+
+def _folder_from(variable):
+    if not os.environ.get(variable):
+        pytest.skip(f"{variable} is not set")
+    return Path(os.environ[variable]).resolve()
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Public data and the tools that make the reference workload."""
+    return _folder_from("RLDATA_SHARED")
+
+
+@pytest.fixture(scope="session")
+def real_models():
+    """qwen2-vl, qwen2.5-vl and qwen3-vl folders with the real vocabulary and templates."""
+    return _folder_from("RLDATA_MODELS")
