@@ -1,0 +1,112 @@
+"""The commands. Each imports what it needs only once its config is known to be good, since torch takes seconds."""
+
+import argparse
+import json
+import logging
+import os
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+
+from rldata.config import load_config
+from rldata.errors import RLDataError
+
+
+def row_numbers(text: str) -> list[int]:
+    return [int(number) for number in text.split(",")]
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m rldata", description="The data layer for reinforcement learning on vision-language models."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str, *, takes_config: bool = True) -> argparse.ArgumentParser:
+        child = commands.add_parser(name, help=summary, description=summary)
+        if takes_config:
+            child.add_argument("config", metavar="CONFIG", help="a YAML file")
+            child.add_argument("overrides", metavar="a.b=c", nargs="*", default=[], help="replaces a key of the file")
+        return child
+
+    demo = command("demo", "train a tiny model on mixed text and images, offline", takes_config=False)
+    demo.add_argument("folder", metavar="DIR", nargs="?", default="rldata-demo", help="default: %(default)s")
+    command("train", "run GRPO, or resume it; the same under torchrun -m rldata")
+    check = command("check", "report what training would get from the data; needs no weights")
+    check.add_argument("--decode", action="store_true", help="also decode every image and video")
+    check.add_argument("--json", action="store_true", help="print the report as JSON")
+    preview = command("preview", "write an HTML page that shows rows as the model gets them")
+    preview.add_argument("--rows", type=row_numbers, metavar="0,5,9", help="the rows to show")
+    preview.add_argument("--output", default="preview.html", help="default: %(default)s")
+    return parser
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = make_parser()
+    args, rest = parser.parse_known_args(argv)  # argparse leaves over the overrides that follow a flag
+    unknown = [word for word in rest if args.command == "demo" or word.startswith("-")]
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    args.overrides = [*getattr(args, "overrides", ()), *rest]
+    return args
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.command == "demo":
+        from rldata.demo import demo
+
+        demo(args.folder)
+        return 0
+    config = load_config(args.config, args.overrides)
+    if args.command == "train":
+        from rldata.train.loop import train
+
+        train(config)
+        return 0
+    if config.rollout.tools:  # their schemas are part of every prompt
+        from rldata.train.task import with_tools
+        from rldata.train.tools import Toolbox
+
+        config = with_tools(config, Toolbox(config.rollout.tools))
+    if args.command == "check":
+        from rldata.report.check import check
+
+        return check(config, decode=args.decode, as_json=args.json)
+    from rldata.report.preview import preview
+
+    preview(config, rows=args.rows, output=args.output)
+    return 0
+
+
+def log_to_stderr() -> None:
+    logging.basicConfig(format="%(message)s")
+    # Under torchrun the other ranks would repeat what the first says.
+    logging.getLogger("rldata").setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
+
+
+def fail(message: str) -> int:
+    print(message, file=sys.stderr, flush=True)
+    if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        # torchrun ends with the messages in these files, below the noise of the ranks that lost their peer.
+        with open(error_file, "w", encoding="utf-8") as file:
+            json.dump({"message": {"message": message, "extraInfo": {"timestamp": int(time.time())}}}, file)
+        os._exit(1)  # an orderly exit can wait for the other ranks, which are waiting for this one
+    return 1
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = parse(argv)
+    log_to_stderr()
+    try:
+        return run(args)
+    except RLDataError as error:
+        return fail(f"Error: {error}")
+    except KeyboardInterrupt:
+        return 130
+    except Exception:  # noqa: BLE001 (reported in full, and the process ends)
+        return fail(traceback.format_exc())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

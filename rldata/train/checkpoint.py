@@ -1,0 +1,119 @@
+"""`step-N/` holds state.json and torch.distributed.checkpoint's files, which any number of ranks can read.
+
+A folder has that name only while it is whole: it is `step-N.partial` while it is written, and while it is deleted.
+"""
+
+import json
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
+
+from rldata.config import TrainerConfig
+from rldata.errors import RLDataError
+from rldata.train.actor import Actor
+from rldata.train.mesh import Ranks
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Progress:
+    """All of a checkpoint but its tensors. There is no random state: the noise follows from the seed and the step."""
+
+    step: int
+    loader: dict[str, Any]
+    config: dict[str, Any]
+
+
+class Checkpoints:
+    def __init__(self, settings: TrainerConfig, ranks: Ranks) -> None:
+        self.folder, self.keep, self.ranks = Path(settings.output_dir, "checkpoints"), settings.keep_checkpoints, ranks
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step}"
+
+    def steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-([1-9]\d*)", path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def latest(self) -> Progress | None:
+        if not (steps := self.steps()):
+            return None
+        with self._reading(steps[-1]) as path:
+            state = json.loads((path / "state.json").read_bytes())
+            if (found := state.pop("format")) != FORMAT:
+                raise RLDataError(f"{path} has format {found}, and this rldata reads format {FORMAT}. Upgrade rldata.")
+            return Progress(**state)
+
+    def save(self, actor: Actor, progress: Progress) -> None:
+        """A collective."""
+        path = self.path(progress.step)
+        partial = path.with_suffix(".partial")
+        with _explained(f"Cannot write {path}", "The earlier checkpoints are intact; run the same command to go on."):
+            if self.ranks.rank == 0:
+                self._delete_partial()
+            self.ranks.barrier()
+            save(_weights(actor) | _moments(actor), checkpoint_id=partial)
+            if self.ranks.rank == 0:
+                with open(partial / "state.json", "w", encoding="utf-8") as file:
+                    json.dump({"format": FORMAT, **asdict(progress)}, file, indent=1)
+                    file.flush()
+                    os.fsync(file.fileno())
+                partial.rename(path)
+                for step in self.steps()[: -self.keep]:
+                    self.path(step).rename(self.path(step).with_suffix(".partial"))
+                self._delete_partial()
+
+    def load(self, actor: Actor, step: int) -> None:
+        """A collective. The learning rate and the optimizer's other settings stay those of today's config."""
+        with self._reading(step) as path:
+            saved = FileSystemReader(path).read_metadata().state_dict_metadata
+            moments = {key: value for key, value in _moments(actor).items() if key in saved}  # a frozen tower has none
+            load(_weights(actor) | moments, checkpoint_id=path)  # in place
+
+    def _delete_partial(self) -> None:
+        for path in self.folder.glob("step-*.partial"):
+            shutil.rmtree(path)
+
+    @contextmanager
+    def _reading(self, step: int) -> Iterator[Path]:
+        fix = "If it is damaged, move it away to resume from the one before. For another model, set trainer.output_dir."
+        with _explained(f"Cannot resume from {self.path(step)}", fix):
+            yield self.path(step)
+
+
+def _weights(actor: Actor) -> dict[str, torch.Tensor]:
+    return {f"model/{name}": tensor for name, tensor in actor.model.state_dict().items()}
+
+
+def _moments(actor: Actor) -> dict[str, torch.Tensor]:
+    return {
+        f"{slot}/{name}": tensor
+        for name, parameter in actor.model.named_parameters()
+        for slot, tensor in actor.optimizer.state.get(parameter, {}).items()
+    }
+
+
+@contextmanager
+def _explained(what: str, fix: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")  # one process is a layout like any other
+            yield
+    except CheckpointException as error:  # holds an (exception, stack) for each rank that failed
+        raise RLDataError(f"{what}: {next(iter(error.failures.values()))[0]}\n{fix}") from error
+    except (OSError, ValueError, EOFError, UnpicklingError) as error:
+        raise RLDataError(f"{what}: {error}\n{fix}") from error

@@ -1,0 +1,118 @@
+"""What a run writes as it goes: metrics.jsonl, rollouts.jsonl, a progress bar, and TensorBoard or W&B if asked."""
+
+import json
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+from tqdm.contrib.logging import logging_redirect_tqdm
+
+from rldata.batching.group import Group
+from rldata.cache import digest
+from rldata.config import Config, TrainerConfig
+from rldata.errors import ConfigError
+from rldata.families.family import Family
+from rldata.train.mesh import Ranks
+
+
+def check_loggers(settings: TrainerConfig) -> None:
+    for package in settings.logger:
+        if find_spec(package) is None:
+            raise ConfigError(f"trainer.logger: {package} is not installed. Run `pip install {package}`, or remove it.")
+
+
+class RunLog(ExitStack):
+    """Goes on after step `done`; what an interrupted run wrote past that step is dropped. Only rank 0 writes."""
+
+    def __init__(self, config: Config, family: Family, ranks: Ranks, done: int) -> None:
+        super().__init__()
+        self.settings, self.family, self.ranks = config.trainer, family, ranks
+        self.folder = Path(config.trainer.output_dir)
+        if ranks.rank != 0:
+            return
+        first = done + 1 if done else 0  # step 0 is the validation before training
+        for name in ("metrics.jsonl", "rollouts.jsonl"):
+            _drop_from(self.folder / name, first)
+        openers = {"tensorboard": self._tensorboard, "wandb": self._wandb}
+        self.dashboards = [openers[name](config, first) for name in config.trainer.logger]
+        self.enter_context(logging_redirect_tqdm())
+        self.bar = self.enter_context(tqdm(desc="Training", total=self.settings.total_training_steps, initial=done))
+
+    def write(self, step: int, metrics: Mapping[str, float], groups: Sequence[Group] = ()) -> None:
+        """A collective. `groups` are this data-parallel rank's; the first few of all are saved."""
+        count = self.settings.saved_rollouts
+        mine = [{"step": step, **self._shown(group)} for group in groups[:count] if self.ranks.sp_rank == 0]
+        rollouts = [line for lines in self.ranks.gather(mine) for line in lines][:count]
+        if self.ranks.rank != 0:
+            return
+        _append(self.folder / "rollouts.jsonl", rollouts)
+        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
+        _append(self.folder / "metrics.jsonl", [{"step": step, **finite}])
+        for dashboard in self.dashboards:
+            dashboard(step, metrics)
+        shown = {name: metrics[name] for name in ("reward", "entropy", "val/reward") if name in metrics}
+        self.bar.set_postfix(shown, refresh=False)
+        self.bar.update(step - self.bar.n)
+
+    def _shown(self, group: Group) -> dict[str, Any]:
+        record, decode = group.sample.record, self.family.tokenizer.decode
+        return {
+            "row": str(record.origin),
+            "data_source": record.data_source,
+            "prompt": decode(group.sample.prompt_ids),
+            "ground_truth": json.loads(json.dumps(record.ground_truth, default=str), parse_constant=str),
+            "responses": [decode(response.plan.prompt_ids) for response in group.responses],
+            "rewards": group.rewards,
+        }
+
+    def _tensorboard(self, config: Config, first: int) -> Callable[[int, Mapping[str, float]], None]:
+        from torch.utils.tensorboard.writer import SummaryWriter
+
+        writer = self.enter_context(SummaryWriter(self.folder / "tensorboard", purge_step=first))
+
+        def write(step: int, metrics: Mapping[str, float]) -> None:
+            for name, value in metrics.items():
+                writer.add_scalar(name, value, step)
+
+        return write
+
+    def _wandb(self, config: Config, first: int) -> Callable[[int, Mapping[str, float]], None]:
+        import wandb
+
+        id_file = self.folder / "wandb-id"  # a resumed run goes on in the same W&B run
+        if not first or not id_file.exists():
+            id_file.write_text(digest(os.urandom(16)))
+        run = wandb.init(
+            project=self.settings.project_name,
+            name=self.folder.resolve().name,
+            id=id_file.read_text(),
+            resume="allow",
+            dir=self.folder,
+            config=config.model_dump(mode="json"),
+        )
+        self.enter_context(run)
+        return lambda step, metrics: run.log(dict(metrics), step=step)
+
+
+def _drop_from(path: Path, step: int) -> None:
+    """Cuts a JSONL file at the first line of `step` or later, or at a line that a kill left unfinished."""
+    with open(path, "a+b") as file:
+        file.seek(0)
+        size = 0
+        for line in file:
+            if not line.endswith(b"\n") or (line.strip() and json.loads(line)["step"] >= step):
+                break
+            size += len(line)
+        file.truncate(size)
+
+
+def _append(path: Path, lines: Iterable[Mapping[str, Any]]) -> None:
+    with open(path, "a", encoding="utf-8", errors="backslashreplace") as file:  # half a surrogate pair, as JSON has it
+        file.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
+        file.flush()
+        os.fsync(file.fileno())  # a step's line must reach the disk before its checkpoint does

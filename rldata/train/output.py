@@ -1,0 +1,91 @@
+"""The run's folder: who may write there, whether a run in it can go on, and the final model."""
+
+import fcntl
+import logging
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from rldata.config import Config
+from rldata.errors import ConfigError
+from rldata.families.table import load_processor
+from rldata.train.actor import Actor
+from rldata.train.checkpoint import Checkpoints
+from rldata.train.mesh import Ranks
+
+logger = logging.getLogger(__name__)
+
+FINAL = "final"
+CHOICES = "To start afresh, set another trainer.output_dir. To go on anyway, set trainer.force_resume=true."
+
+
+@contextmanager
+def claimed(folder: Path, ranks: Ranks) -> Iterator[None]:
+    """Holds the folder for this run alone. A collective."""
+    with ExitStack() as stack:
+        if ranks.rank == 0:
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                # Unlike flock, this lock is not inherited by loader workers, which outlive a killed run for a while.
+                fcntl.lockf(stack.enter_context(open(folder / ".lock", "wb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ConfigError(f"trainer.output_dir: another run is using {folder}. Choose another.") from None
+            except OSError as error:
+                raise ConfigError(f"trainer.output_dir: cannot write to {folder}: {error.strerror}.") from None
+        ranks.barrier()
+        if not (folder / ".lock").exists():
+            raise ConfigError(f"trainer.output_dir: rank {ranks.rank} does not see {folder}. All nodes must share it.")
+        yield
+
+
+def resume(config: Config, checkpoints: Checkpoints, loader: StatefulDataLoader) -> int:
+    """Puts the loader where the last checkpoint left it, and returns the steps done. No weights are read."""
+    folder, forced = Path(config.trainer.output_dir), config.trainer.force_resume
+    saved = checkpoints.latest()
+    if saved is None:
+        if (folder / FINAL).exists():
+            raise ConfigError(
+                f"trainer.output_dir: {folder / FINAL} would be overwritten, and there is no checkpoint to resume. "
+                "Move it away, or choose another folder."
+            )
+        return 0
+    refusal = f"Cannot resume from {checkpoints.path(saved.step)}."
+    model = saved.config["model"]["path"]
+    if Path(model).name != Path(config.model.path).name and not forced:  # by name, so that a run can be moved
+        raise ConfigError(f"{refusal} Its weights began as {model}, not as {config.model.path}.\n{CHOICES}")
+    try:
+        loader.load_state_dict(saved.loader, strict=not forced)
+    except ConfigError as error:
+        raise ConfigError(f"{refusal} {error}\n{CHOICES}") from None
+    logger.info("Resuming from %s.", checkpoints.path(saved.step))
+    for change in _changes(saved.config, config.model_dump(mode="json")):
+        logger.info("Changed since that checkpoint: %s", change)
+    return saved.step
+
+
+def _changes(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for key in sorted(old.keys() & new.keys()):
+        if isinstance(old[key], dict) and isinstance(new[key], dict) and not key.endswith(("kwargs", "by_source")):
+            yield from _changes(old[key], new[key], f"{prefix}{key}.")
+        elif old[key] != new[key]:
+            yield f"{prefix}{key}, from {old[key]} to {new[key]}"
+
+
+def save_final_model(config: Config, actor: Actor, ranks: Ranks) -> None:
+    """A collective. Writes a folder for `from_pretrained`; files of the user's own in it stay."""
+    weights = actor.weights()
+    if ranks.rank == 0:
+        final = Path(config.trainer.output_dir, FINAL)
+        partial = final.with_suffix(".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        actor.model.save_pretrained(partial, state_dict=dict(weights))
+        load_processor(config.model.path)[0].save_pretrained(partial)  # as it came, without this run's settings
+        shutil.copytree(partial, final, copy_function=os.replace, dirs_exist_ok=True)
+        shutil.rmtree(partial)
+        logger.info("The final model is in %s.", final)
+    ranks.barrier()

@@ -1,0 +1,92 @@
+"""What a run learns from: its rows, tools and rewards, checked against each other before any weights load."""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+
+from rldata.batching.pack import check_fits
+from rldata.config import Config, RewardConfig
+from rldata.config.section import suggestion
+from rldata.dataset.custom import open_dataset
+from rldata.dataset.dataset import PromptDataset
+from rldata.errors import ConfigError
+from rldata.families.family import Family
+from rldata.families.table import load_processor
+from rldata.train.rollout import check_tools
+from rldata.train.score import Scorer
+from rldata.train.tools import Toolbox
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Task:
+    train: PromptDataset
+    val: PromptDataset | None
+    toolbox: Toolbox
+    scorer: Scorer
+
+    @property
+    def family(self) -> Family:
+        return self.train.family
+
+
+def with_tools(config: Config, toolbox: Toolbox) -> Config:
+    """The config whose prompts describe the tools."""
+    data = config.data.model_copy(update={"tools": (*config.data.tools, *toolbox.schemas)})
+    return config.model_copy(update={"data": data})
+
+
+def open_task(config: Config) -> Task:
+    if not config.data.train_files:
+        raise ConfigError("data.train_files: this key is required for training.")
+    processor, model_config = load_processor(config.model.path)
+    toolbox, scorer = Toolbox(config.rollout.tools), Scorer(config.reward, getattr(processor, "tokenizer", processor))
+    data = with_tools(config, toolbox).data
+    train, val = open_dataset(data.train_files, processor, data, model_config), None
+    if data.val_files:
+        val = open_dataset(data.val_files, processor, data.model_copy(update={"max_samples": -1}), model_config)
+
+    check_tools(toolbox, train.family)
+    _check_longest_row(config, train)
+    datasets = [dataset for dataset in (train, val) if dataset]
+    _check_source_names(config.reward, {name for dataset in datasets for name in dataset.index.sources})
+    for dataset in datasets:
+        _check_answers(config.reward, dataset)
+    if config.rollout.n == 1:
+        logger.warning("rollout.n is 1, so a response has none to be compared with: its advantage is its reward.")
+    return Task(train, val, toolbox, scorer)
+
+
+def _check_longest_row(config: Config, dataset: PromptDataset) -> None:
+    """Else the run would stop at whichever step first gave that row a long response."""
+    longest = int(dataset.lengths.argmax())
+    length = min(int(dataset.lengths[longest]), config.data.max_prompt_length) + config.data.max_response_length
+    budget = config.actor.max_token_len_per_gpu * config.actor.ulysses_sequence_parallel_size
+    check_fits(length, budget, dataset.record(longest).origin)
+
+
+def _check_source_names(reward: RewardConfig, sources: set[str]) -> None:
+    """A spare entry is harmless, unless a source that it may be meant for falls to the default reward."""
+    spare, defaulted = sorted(reward.by_source.keys() - sources), sources - reward.by_source.keys()
+    if spare and defaulted:
+        raise ConfigError(
+            f'reward.by_source: no row has the data source "{spare[0]}". {suggestion(spare[0], defaulted)}\n'
+            "Correct the entry or remove it, or give each data source an entry."
+        )
+
+
+def _check_answers(reward: RewardConfig, dataset: PromptDataset) -> None:
+    """The built-in rewards need a ground truth; the user's own may not."""
+    entries = dataset.entries
+    for source, number in dataset.index.sources.items():
+        rows = np.flatnonzero(entries["source"] == number)
+        missing = rows[~entries["answered"][rows]]
+        excused = reward.fallback_score is not None and len(missing) < len(rows)
+        if len(missing) and not excused and reward.by_source.get(source, reward).path is None:
+            raise ConfigError(
+                f"{dataset.record(int(missing[0])).origin}: the row has no ground truth, which the built-in rewards "
+                f'need ({len(missing)} of the {len(rows)} rows of "{source}" have none).\n'
+                "Fill it in, name its column with data.answer_key, or give reward.path a function that needs none."
+            )
