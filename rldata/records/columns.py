@@ -50,12 +50,15 @@ def choose_columns(
     `own` are the source's settings and `shared` those under `data`. `in_file` says whether any row has a column.
     """
     named = {key.strip().lower(): key for key in filled}
-    verl = "reward_model" in named and "prompt" in named
+    has_prompt = any(key.strip().lower() == "prompt" for key in keys)
+    verl = "reward_model" in named and (has_prompt or own.prompt_key is not None)
 
     def usual(setting: str) -> list[str]:
         tiers = _USUAL[setting]
-        if setting == "prompt_key" and (verl or "chosen" in named):  # such files often keep their raw columns too
-            tiers = [("prompt",), *tiers]
+        if setting == "prompt_key" and has_prompt and (verl or "chosen" in named):
+            tiers = [("prompt",)]  # such files often keep their raw columns too
+        if setting == "image_key" and name.rpartition("/")[2].startswith("metadata."):
+            tiers = [*tiers, ("file_name",)]  # the hub's image folders
         matches = ([key for key in filled if key.strip().lower() in tier] for tier in tiers)
         return next(filter(None, matches), [])
 
@@ -69,6 +72,8 @@ def choose_columns(
                     f"{name}: the {setting.removesuffix('_key')} could be {readings}. "
                     f"Set data.{setting}, or {setting} on this source, to the right one."
                 )
+            if not found and setting == "answer_key":  # [] is an answer, to "find all the boxes"
+                found = [key for key in keys if key.strip().lower() in _USUAL[setting][1]]
             return found[0] if found else None
         column = wanted.partition(".")[0] if setting == "answer_key" and wanted not in keys else wanted
         optional = setting in ("image_key", "video_key") and wanted == getattr(shared, setting)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import re
+from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
@@ -22,14 +22,15 @@ from rldata.records.template import apply_template, load_template
 from rldata.records.values import check_json, checked_text, from_json_text, is_empty, is_null, shown
 
 RULES = 1  # raise it when a row would parse differently, so that cached indexes are rebuilt
-_LETTERED = re.compile(r"\s*\(?[A-Za-z][.):]")
+_LABEL = re.compile(r"\s*\(?([A-Za-z])[.):]")
+_MEDIA_FILE = re.compile(r"\.(jpe?g|png|webp|gif|bmp|mp4|mov|mkv|webm|avi)$", re.IGNORECASE)
 
 
 class RowParser:
     def __init__(self, source: Source, settings: DataConfig, file: RowFile) -> None:
         self._source, self._settings, self._file = source, settings, file
         folder = (source.image_dir or file.folder).removeprefix("file://")
-        self._media = MediaReader(folder.rstrip("/") if "://" in folder else os.path.abspath(folder), settings)
+        self._media = MediaReader(folder.rstrip("/") if "://" in folder else str(Path(folder).absolute()), settings)
         self._template = load_template(source.format_prompt) if source.format_prompt else None
         self._choices: dict[tuple[tuple[str, ...], tuple[str, ...]], Columns] = {}
         self._in_file: dict[str, bool] = {}
@@ -104,6 +105,8 @@ class RowParser:
         others = {key: value for key, value in row.items() if key not in used}
         if not (supplied["image"] or supplied["video"]):
             warnings += [f"{shown(key)} looks like media, but is not used" for key in others if _is_media(others[key])]
+        if answer is None and (spare := named.get("answer") or named.get("solution")):
+            warnings.append(f'the row has no answer, since "{spare}" is not used; see data.answer_key')
         if "choices" in named and not columns.verl:
             warnings.append('"choices" is not shown to the model, unless format_prompt does it')
         return Record(
@@ -188,7 +191,8 @@ def _with_options(question: str, options: Any) -> str:
     if not isinstance(options, list | tuple) or not all(isinstance(text, str | int | float) for text in options):
         raise RowError(f'"options" is {shown(options)}', "Give a list of texts", "bad value")
     lines = [str(text) for text in options]
-    if not all(map(_LETTERED.match, lines)):
+    labels = "".join(label[1].upper() if (label := _LABEL.match(line)) else "?" for line in lines)
+    if not ascii_uppercase.startswith(labels):
         if len(lines) > len(ascii_uppercase):
             raise RowError(
                 f"there are {len(lines)} options, too many to letter", "Put them in the question", "bad value"
@@ -208,4 +212,6 @@ def _tools(value: Any) -> tuple[dict[str, Any], ...]:
 
 def _is_media(value: Any) -> bool:
     item = value[0] if isinstance(value, list) and value else value
+    if isinstance(item, str):
+        return bool(_MEDIA_FILE.search(item[-5:]))
     return isinstance(item, bytes | Image.Image) or (isinstance(item, dict) and "bytes" in item)

@@ -27,7 +27,7 @@ _PART_TYPES = {
 }
 _REFS = {"image": ImageRef, "video": VideoRef}
 # Messages as JSON text. Python's str() of them matches too, so that it is refused and not taken for a question.
-_STORED = re.compile(r"""\s*\[\s*\{\s*["'](?s:.*?)(?<=["'])(role|from)["']\s*:""")
+_STORED = re.compile(r"""\s*(\[\s*"?\{\s*\\?["'](content|value|(?s:.*?)\b(role|from))|\{\s*"role)\\?["']\s*:""")
 
 
 class Slot(Enum):
@@ -90,9 +90,11 @@ def _turn(message: Any, column: str, media: MediaReader) -> Turn:
         check_json(extra, "a message")
     if is_null(content) and "tool_calls" not in extra:
         raise _bad(f"a {_ROLES[name]} message has no content", "Give it text")
-    items = content if isinstance(content, list | tuple) else [] if content is None else [content]
-    check_count(sum(isinstance(item, dict) and is_null(item.get("text")) for item in items))
-    parts = [_part(item, media) for item in items]
+    if isinstance(content, list | tuple):
+        check_count(sum(isinstance(item, dict) and is_empty(item.get("text")) for item in content))
+        parts = [_part(item, media) for item in content]
+    else:
+        parts = [] if is_null(content) else [_part(content, media)]
     return Turn(_ROLES[name], [part for part in parts if part != ""], extra)
 
 
@@ -120,12 +122,14 @@ def place_media(
 ) -> tuple[Message, ...]:
     """Put the `supplied` images and videos, which came from `columns`, where the turns ask for them."""
     parts = [part for turn in turns for part in turn.parts]
+    texts = [part for part in parts if isinstance(part, str)]
+    others = [part for part in parts if not isinstance(part, str)]
     queues, untagged, total = {}, [], 0
     for kind, refs in supplied.items():
         tag = f"<{kind}>"
-        tags = sum(part.count(tag) for part in parts if isinstance(part, str))
-        slots = sum(part is Slot[kind] for part in parts)
-        inline = sum(isinstance(part, _REFS[kind]) for part in parts)
+        tags = "\n".join(texts).count(tag)
+        slots = sum(part is Slot[kind] for part in others) if others else 0
+        inline = sum(isinstance(part, _REFS[kind]) for part in others) if others else 0
         total += inline + len(refs)
         if not (refs or slots or inline):
             if tags:

@@ -18,6 +18,7 @@ def split_pair(prompt: list[Turn], chosen: list[Turn], rejected: list[Turn]) -> 
     if not chosen or not rejected:
         raise _bad(f"the pair has no {'rejected' if chosen else 'chosen'} reply", "Give both replies")
     if chosen[0].role != "assistant":
+        prompt = [] if prompt == chosen else prompt  # a `messages` column often repeats the chosen side
         shared = 0
         while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
             shared += 1

@@ -50,9 +50,27 @@ def _text_batches(rows: Iterable[TextRow]) -> Iterator[pa.RecordBatch]:
         yield _text_batch(pending)
 
 
-def _small_batches(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    if len(set(batch.schema.names)) < batch.num_columns:
+def _unshared(kind: pa.DataType) -> pa.DataType:
+    """A slice of a dictionary or a view (as polars writes) would take the whole column's values with it."""
+    if pa.types.is_dictionary(kind):
+        return _unshared(kind.value_type)
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_unshared(field.type)) for field in kind])
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        list_of = pa.list_ if pa.types.is_list(kind) else pa.large_list
+        return list_of(kind.value_field.with_type(_unshared(kind.value_type)))
+    return pa.large_string() if kind == pa.string_view() else pa.large_binary() if kind == pa.binary_view() else kind
+
+
+def _table_batches(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    if len(set(schema.names)) < len(schema):
         raise ValueError("two columns have the same name")
+    plain = pa.schema(_unshared(pa.struct(schema)))
+    for batch in batches:
+        yield from _small_batches(batch if plain == schema else batch.cast(plain))
+
+
+def _small_batches(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     if len(batch) > BATCH_ROWS or (len(batch) > 1 and batch.nbytes > 2 * BATCH_BYTES):
         yield from _small_batches(batch.slice(0, len(batch) // 2))
         yield from _small_batches(batch.slice(len(batch) // 2))
@@ -66,6 +84,7 @@ def _parquet(path: str) -> Iterator[pa.RecordBatch]:
     # With a buffer and no read-ahead, a column is read a page at a time rather than a row group at a time.
     options = {"buffer_size": BATCH_BYTES, "pre_buffer": False, "page_checksum_verification": True}
     with pa.OSFile(path) as handle, pq.ParquetFile(handle, **options) as file:
+        schema = file.schema_arrow
         binary = any(c.physical_type == "BYTE_ARRAY" and c.logical_type.type == "NONE" for c in file.schema)
         for number in range(file.num_row_groups):
             group = file.metadata.row_group(number)
@@ -75,9 +94,9 @@ def _parquet(path: str) -> Iterator[pa.RecordBatch]:
                 continue
             size = max(1, min(BATCH_BYTES // mean, BINARY_BATCH_ROWS if binary else BATCH_ROWS))
             missing = group.num_rows
-            for batch in file.iter_batches(size, row_groups=[number], use_threads=False):
+            for batch in _table_batches(file.iter_batches(size, [number], use_threads=False), schema):
                 missing -= len(batch)
-                yield from _small_batches(batch)
+                yield batch
             if missing:
                 raise ValueError(f"row group {number} does not hold the {group.num_rows} rows that it declares")
 
@@ -88,12 +107,12 @@ def _arrow(path: str) -> Iterator[pa.RecordBatch]:
             reader = pa.ipc.open_file(file)
             batches = map(reader.get_batch, range(reader.num_record_batches))
         elif file.read_at(8, max(0, file.size() - 8)) == _END_OF_STREAM:  # pyarrow takes a cut for the end
-            batches = pa.ipc.open_stream(file)
+            reader = batches = pa.ipc.open_stream(file)
         else:
             raise ValueError("it does not end as an Arrow file does")
         for batch in batches:
             batch.validate(full=True)  # Arrow trusts the offsets in a file
-            yield from _small_batches(batch)
+            yield from _table_batches([batch], reader.schema)
 
 
 def _json_lines(file: IO[str]) -> Iterator[TextRow]:

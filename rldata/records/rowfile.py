@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -29,7 +30,8 @@ class RowFile:
     def __init__(self, place: Place, cache: Cache, label: str | None = None) -> None:
         self.name, self.folder = place.name, place.folder
         # The data source of rows that name none.
-        self.label = label or self.name.rpartition("/")[2][: -len(suffix_of(self.name))]
+        stem = self.name.rpartition("/")[2][: -len(suffix_of(self.name))]
+        self.label = label or re.sub(r"-\d{5}-of-\d{5}.*", "", stem)
         self._place, self._cache_folder = place, cache.folder
         self._entry = f"rows-{digest(FORMAT, place.location)}.arrows"  # a changed file replaces its old copy
         stamp = place.stamp()

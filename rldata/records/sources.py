@@ -47,7 +47,6 @@ def open_source(source: Source, cache: Cache) -> list[RowFile]:
         raise ConfigError(f"{source.path} matches no data file{where}.{hint}")
     if not suffix_of(places[0].name):
         raise ConfigError(f"{places[0].name} is not a data file. The endings that are read: {', '.join(SUFFIXES)}.")
-    # Shards would otherwise each be a data source of their own.
     in_folder = os.path.isdir(name) or ("://" in name and split)
     label = os.path.basename(os.path.abspath(name)) if in_folder else None
     return [RowFile(place, cache, label) for place in places]
@@ -116,7 +115,7 @@ def _hub_listing(repo: str, cache: Cache) -> tuple[str, list[str]]:
     """The newest commit and its files. They are remembered, for nodes that cannot reach the hub."""
     from huggingface_hub import HfApi  # slow to import
 
-    entry = f"hub-{digest(repo)}.json"
+    entry = f"hub-{digest(repo)}.listing"
     try:
         with reaching(f"{repo}, which is no folder here, as a hub dataset"):
             info = HfApi().dataset_info(repo, timeout=30)

@@ -125,12 +125,17 @@ def _from_names(paths: Sequence[str], read: Read) -> dict[str, Splits]:
     if "state.json" in paths and "dataset_info.json" in paths:
         return {"default": {"train": saved("")}}
     configs: dict[str, list[str]] = {}
+    unnamed = []
     for path in sorted(filter(is_data_file, paths)):
         if posixpath.basename(path).startswith("cache-") and path.endswith(".arrow"):
             continue
         # In a published dataset, main/train.parquet and socratic/train.parquet are two configs.
-        word = _SPLIT_WORD.search(path.lower()) if "README.md" in paths else None
-        configs.setdefault((word and posixpath.dirname(path[: word.start()])) or "default", []).append(path)
+        if "README.md" in paths and ((word := _SPLIT_WORD.search(path.lower())) or _SHARD.fullmatch(path)):
+            configs.setdefault(posixpath.dirname(path[: word.start()] if word else path) or "default", []).append(path)
+        else:
+            unnamed.append(path)
+    if unnamed:
+        configs.setdefault(next(iter(configs)) if len(configs) == 1 else "default", []).extend(unnamed)
     return {config: _by_split(files) for config, files in configs.items()}
 
 

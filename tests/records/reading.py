@@ -1,0 +1,49 @@
+"""Files to rows and Records, for the tests of this package."""
+
+import json
+
+from rldata.cache import Cache
+from rldata.config import DataConfig, Source
+from rldata.records.layout import RowParser
+from rldata.records.sources import open_source
+
+
+def open_files(path, tmp_path):
+    return open_source(Source(path=str(path)), Cache(tmp_path / ".cache"))
+
+
+def all_rows(path, tmp_path):
+    return [row for file in open_files(path, tmp_path) for row in file.rows()]
+
+
+def write_lines(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def open_parser(path, tmp_path, own=None, **data_keys):
+    settings = DataConfig(**data_keys)
+    (file,) = open_files(path, tmp_path)
+    return file, RowParser(Source(path=str(path), **own or {}).with_defaults(settings), settings, file)
+
+
+def records(path, tmp_path, own=None, **data_keys):
+    file, parser = open_parser(path, tmp_path, own, **data_keys)
+    return [parser.parse(file.row(index), file.origin(index)) for index in range(len(file))]
+
+
+def record(row, tmp_path, own=None, **data_keys):
+    return records(write_lines(tmp_path / "rows.jsonl", [row]), tmp_path, own, **data_keys)[0]
+
+
+def turns(messages):
+    return [(message.role, *message.parts) for message in messages]
+
+
+def user(*content):
+    return {"role": "user", "content": content[0] if isinstance(content[0], str) else list(content)}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}

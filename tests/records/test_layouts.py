@@ -1,0 +1,316 @@
+import base64
+import copy
+import json
+import os
+import pickle
+import random
+
+import pytest
+
+from rldata.errors import ConfigError, Origin, RLDataError, RowError
+from rldata.media.refs import HttpFile, ImageRef, VideoRef
+from rldata.records.media import MAX_MEDIA
+from tests.records.reading import assistant, open_parser, record, records, turns, user, write_lines
+from tests.rows import noise, png, verl_row, write_parquet
+
+PNG = png(40, 60)
+BASE64 = base64.b64encode(PNG).decode()
+NAN = float("nan")
+TEXT = {"type": "text", "text": "Why?"}
+TOOL = {"type": "function", "function": {"name": "zoom", "parameters": {"type": "object"}}}
+
+# Each asks "Why?" of a.png, and has the answer "B".
+LAYOUTS = {
+    "verl, a string": {"prompt": "<image>Why?", "images": ["a.png"], "reward_model": {"ground_truth": "B"}},
+    "verl, raw columns kept": {**verl_row("<image>Why?", ["a.png"], answer="B"), "question": "?", "answer": "C"},
+    "EasyR1": {"problem": "<image>Why?", "images": [{"bytes": PNG, "path": "gone.png"}], "answer": "B"},
+    "ViRL39K": {"question": "Why?", "image": ["a.png"], "answer": "B"},
+    "MMK12": {"question": "Why?", "image": {"bytes": PNG, "path": None}, "answer": "B"},
+    "LLaVA": {
+        "conversations": [{"from": "human", "value": "<image>Why?"}, {"from": "gpt", "value": "B"}],
+        "image": "a.png",
+    },
+    "LLaMA-Factory": {"messages": [user("<image>Why?"), assistant("B")], "images": ["a.png"], "tools": ""},
+    "ms-swift": {"messages": [user("<image>Why?"), assistant("So B")], "images": ["a.png"], "solution": "B"},
+    "TRL": {"prompt": [user({"type": "image"}, TEXT)], "image": PNG, "answer": "B"},
+    "OpenAI": {"messages": [user({"type": "image_url", "image_url": {"url": "a.png"}}, TEXT)], "answer": "B"},
+    "Qwen": {"messages": [user({"type": "image", "image": "a.png"}, TEXT)], "answer": "B"},
+    "Qwen, untyped": {"messages": [user({"image": "a.png"}, {"text": "Why?"})], "answer": "B"},
+    "Video-R1": {"problem": "Why?", "path": "./a.png", "data_type": "image", "options": [], "solution": "B"},
+    "JSON text": {
+        "prompt": json.dumps([user("<image>Why?")]),
+        "images": '["a.png"]',
+        "reward_model": '{"ground_truth": "B"}',
+    },
+    "JSON text, each message": {"messages": [json.dumps(user("Why?"))], "image": "a.png", "answer": "B"},
+    "capitals": {"Question": "Why?", "IMAGE": "a.png", "Answer": "B"},
+    "pandas": {"prompt": NAN, "question": "Why?", "images": NAN, "image": "a.png", "video": NAN, "answer": "B"},
+    "struct with a path": {"question": "Why?", "image": {"bytes": None, "path": "a.png"}, "answer": "B"},
+    "data URL": {"question": "Why?", "image": f"data:image/png;base64,{BASE64}", "answer": "B"},
+    "base64 bytes": {"question": "Why?", "image": {"bytes": BASE64.rstrip("=")}, "answer": "B"},
+    "file URL": {"question": "Why?", "image": "file://a.png", "answer": "B"},
+}
+
+
+@pytest.fixture
+def parser(tmp_path):
+    return open_parser(write_lines(tmp_path / "rows.jsonl", [{}]), tmp_path)[1]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_gives_the_record_of_its_verl_twin(layout, tmp_path, parser):
+    row = copy.deepcopy(LAYOUTS[layout])
+    (stored,) = records(write_parquet(tmp_path / "rows.parquet", [row]), tmp_path)
+    for parsed in (stored, parser.parse(row, Origin("", 0))):
+        ((role, image, text),) = turns(parsed.messages)
+        assert (role, text, parsed.ground_truth, parsed.warnings) == ("user", "Why?", "B", ())
+        assert image in (ImageRef(PNG), ImageRef(str(tmp_path / "a.png")))
+    assert repr(row) == repr(LAYOUTS[layout])
+
+
+def test_each_layout_gives_the_sample_of_its_verl_twin(tmp_path, processor):
+    from rldata import Collator, PromptDataset
+
+    (tmp_path / "a.png").write_bytes(PNG)
+    rows = [verl_row("<image>Why?", [PNG], answer="B"), *LAYOUTS.values()]
+    dataset = PromptDataset([write_parquet(tmp_path / f"{n}.parquet", [row]) for n, row in enumerate(rows)], processor)
+    twin, *others = (Collator(processor)([dataset[n]]).model_inputs("cpu") for n in range(len(rows)))
+    assert "pixel_values" in twin
+    for layout, inputs in zip(LAYOUTS, others, strict=True):
+        assert inputs.keys() == twin.keys() and all(inputs[key].equal(twin[key]) for key in twin), layout
+
+
+def test_a_verl_row_in_full(tmp_path):
+    row = {
+        "prompt": [{"role": "system", "content": " S "}, user("<image><image> a\n<video>\n"), assistant(""), user("b")],
+        "images": ["/a.png", {"image": "/b.png", "max_pixels": 900.0, "min_pixels": NAN, "caption": "x"}],
+        "videos": [{"type": "video", "video": ["/0.png", "/1.png"], "sample_fps": 2}],
+        "data_source": "maths",
+        "reward_model": {"ground_truth": 0},
+        "extra_info": {"index": 4},
+        "agent_name": "tool_agent",
+        "system": "verl ignores this",
+    }
+    parsed = record(row, tmp_path)
+    clip = VideoRef((ImageRef("/0.png"), ImageRef("/1.png")), sample_fps=2.0)
+    asked = ("user", ImageRef("/a.png"), ImageRef("/b.png", max_pixels=900), " a\n", clip, "\n")
+    assert turns(parsed.messages) == [("system", " S "), asked, ("assistant",), ("user", "b")]
+    assert (parsed.ground_truth, parsed.data_source, parsed.extra_info) == (0, "maths", {"index": 4})
+    assert parsed.columns == {key: row[key] for key in list(row)[3:]}
+    assert record(row, tmp_path, {"data_source": "mine"}).data_source == "mine"
+
+
+@pytest.mark.parametrize("nothing", [None, [], NAN, "", "[]", {"bytes": None, "path": None}])
+def test_tags_in_a_row_without_media_stay_text(nothing, tmp_path):
+    parsed = record({"question": "What is SVG's <image>?", "images": nothing}, tmp_path)
+    assert turns(parsed.messages) == [("user", "What is SVG's <image>?")]
+    assert parsed.warnings == ("<image> is kept as text, since the row has no image",)
+    assert (parsed.data_source, parsed.ground_truth, parsed.extra_info) == ("rows", None, {})
+
+
+def test_a_video_tag_stays_text_beside_an_image(tmp_path):
+    parsed = record({"question": "<image>Is <video> HTML?", "image": "/a.png"}, tmp_path)
+    assert turns(parsed.messages) == [("user", ImageRef("/a.png"), "Is <video> HTML?")]
+
+
+@pytest.mark.parametrize("answer", ["007", 7, 0, False, [], [1, 2], ""])
+def test_answers_keep_their_type(answer, tmp_path):
+    assert repr(record({"question": "Q", "answer": answer}, tmp_path).ground_truth) == repr(answer)
+
+
+@pytest.mark.parametrize(
+    ("question", "options"),
+    [("Q", ["A. x", "B. y"]), ("Q", ["x", "y"]), ("Q", {"A": "x", "B": "y"}), ("Q\nA. x\nB. y", ["x", "y"])],
+)
+def test_options_follow_the_question_once(question, options, tmp_path):
+    parsed = record({"problem": question, "options": options, "path": "/v.mp4", "data_type": "video"}, tmp_path)
+    assert turns(parsed.messages) == [("user", VideoRef("/v.mp4"), "Q\nA. x\nB. y")]
+
+
+def test_a_sharegpt_conversation_with_tools(tmp_path):
+    call = {"name": "zoom", "arguments": {}}
+    said = [("human", "Q"), ("function_call", json.dumps(call)), ("observation", "O"), ("gpt", "A")]
+    row = {"conversations": [{"from": who, "value": text} for who, text in said], "system": "S"}
+    parsed = record({**row, "tools": json.dumps([TOOL])}, tmp_path, tools=[{"name": "other"}])
+    assert turns(parsed.messages) == [("system", "S"), ("user", "Q"), ("assistant",), ("tool", "O")]
+    assert parsed.messages[2].extra == {"tool_calls": [{"type": "function", "function": call}]}
+    assert (parsed.ground_truth, parsed.tools) == ("A", (TOOL,))
+    assert record(row, tmp_path, tools=[TOOL]).tools == (TOOL,)
+
+
+def test_where_media_is_looked_for(tmp_path, parser, monkeypatch):
+    def source(image, **keys):
+        return record({"question": "Q", "image": image}, tmp_path, **keys).media[0].source
+
+    monkeypatch.chdir(tmp_path)
+    assert source("a.png", image_dir="pictures") == str(tmp_path / "pictures/a.png")
+    assert source("a.png", image_dir="s3://bucket/x/") == "s3://bucket/x/a.png"
+    assert source((tmp_path / "a b.png").as_uri()) == str(tmp_path / "a b.png")
+    (tmp_path / "a%20b.png").touch()
+    assert source(f"file://{tmp_path}/a%20b.png") == str(tmp_path / "a%20b.png")
+    url = "http://127.0.0.1/a.png"
+    assert source(url, allow_http=True, http_timeout=2, http_max_bytes=9) == HttpFile(url, 2, 9)
+    image = noise(8, 8)
+    assert parser.parse({"question": "Q", "images": [image]}, Origin("", 0)).media[0].source is image
+    frames = record({"question": "Q", "video": ["/0.jpg", "/1.jpg"]}, tmp_path).media
+    assert frames == (VideoRef((ImageRef("/0.jpg"), ImageRef("/1.jpg"))),)
+
+
+@pytest.mark.parametrize(
+    ("row", "warning"),
+    [
+        ({"question": "Q", "diagram": "a.png"}, "'diagram' looks like media"),
+        ({"question": "Q", "choices": ["x"]}, '"choices" is not shown'),
+        ({"prompt": "Q", "reward_model": {"style": "rule"}, "answer": "1"}, '"answer" is not used'),
+        ({"prompt": [user("Q"), assistant("Well,")], "answer": "1"}, "ends with an assistant"),
+    ],
+)
+def test_suspicious_rows_carry_a_warning(row, warning, tmp_path):
+    (given,) = record(row, tmp_path).warnings
+    assert warning in given
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"prompt": "<image><image>", "images": ["a"]}, 'has 2 <image> tags but "images" holds 1 item'),
+        ({"prompt": "<video>", "videos": ["a", "b"]}, 'has 1 <video> tag but "videos" holds 2 items'),
+        ({"prompt": [user({"type": "image"})]}, "1 empty image part but no column"),
+        ({"prompt": [user({"image": "a"})], "images": ["a"]}, "1 inline image"),
+        ({"prompt": [user({"type": "text", "text": "Q", "image": "a"})]}, 'also holds "image"'),
+        ({"prompt": [user({"type": "audio", "audio": "a"})]}, "type 'audio'"),
+        ({"prompt": [{"role": "user", "content": "Q", "images": ["a"]}]}, "beside its content"),
+        ({"prompt": [{"role": "narrator", "content": "Q"}]}, "role 'narrator'"),
+        ({"prompt": [{"role": "user", "content": None}]}, "no content"),
+        ({"prompt": str([user("Q")])}, "not valid JSON"),
+        ({"prompt": '[{"content": "cut sho'}, "not valid JSON"),
+        ({"prompt": NAN}, "no prompt"),
+        ({"prompt": " \n"}, "empty"),
+        ({"prompt": [assistant("A")]}, "empty"),
+        ({"prompt": 12}, '"prompt" is 12'),
+        ({"prompt": "half \ud83d"}, "half of a Unicode character"),
+        ({"images": [None]}, "entry is empty"),
+        ({"images": ["data:image/png;base64,*"]}, "not valid base64"),
+        ({"images": [BASE64]}, "is not a path"),
+        ({"images": ["HTTP://127.0.0.1/a.png"]}, "allow_http"),
+        ({"images": ["simplecache::http://127.0.0.1/a.png"]}, "cannot be read from"),
+        ({"images": ["ftp://127.0.0.1/a.png"]}, "cannot be read from"),
+        ({"images": [{"image": "a", "max_pixel": 9}]}, 'Rename it to "max_pixels"'),
+        ({"images": [{"image": "a", "max_pixels": "9"}]}, "positive whole number"),
+        ({"images": [{"image": "a", "min_pixels": 9, "max_pixels": 8}]}, "is above"),
+        ({"images": [{"image": "a", "resized_height": 28}]}, "only one of"),
+        ({"videos": [{"video": "a", "fps": 1, "nframes": 4}]}, "both"),
+        ({"images": ["a"] * (MAX_MEDIA + 1)}, f"limit is {MAX_MEDIA}"),
+        ({"images": ["a"] * MAX_MEDIA, "videos": ["a"]}, f"limit is {MAX_MEDIA}"),
+        ({"audios": ["a.wav"]}, "audio"),
+        ({"path": "a", "data_type": "mesh"}, "'mesh'"),
+        ({"extra_info": [1]}, "Give a mapping"),
+        ({"tools": ["3"]}, "JSON schemas"),
+        ({"chosen": "A", "rejected": None}, "no rejected reply"),
+        ({"chosen": [user("X"), assistant("A")], "rejected": [user("X"), assistant("B")]}, "row's prompt"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_row_names_its_place_and_cause(fields, message, tmp_path):
+    with pytest.raises(RowError, match=r"rows\.jsonl, line 1: ") as raised:
+        record({"prompt": "Q", **fields}, tmp_path)
+    assert message in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("fields", "key"),
+    [({"problem": "x"}, "prompt_key"), ({"images": "x"}, "image_key"), ({"solution": "x"}, "answer_key")],
+)
+def test_two_readings_are_named_and_a_key_settles_them(fields, key, tmp_path):
+    (column,) = fields
+    row = {"question": "Q", "image": "a.png", "answer": "1", **fields}
+    with pytest.raises(ConfigError, match=rf'rows\.jsonl: .* or "{column}"\. Set data\.{key}'):
+        record(row, tmp_path)
+    file, parser = open_parser(tmp_path / "rows.jsonl", tmp_path, **{key: column})
+    assert f'from "{column}"' in parser.describe(file.row(0))
+
+
+def test_configured_keys(tmp_path):
+    rows = [{"ask": "Q"}, {"ask": "Q", "pic": "/a.png", "meta": {"label": 3}, "answer": 4}]
+    path = write_lines(tmp_path / "a.jsonl", rows)
+    bare, full = records(path, tmp_path, {"image_key": "pic"}, prompt_key="ask", answer_key="meta.label")
+    assert (bare.media, bare.ground_truth, full.media, full.ground_truth) == ((), None, (ImageRef("/a.png"),), 3)
+
+    assert record({"question": "Q"}, tmp_path, image_key="images").media == ()
+    for own, keys in [({}, {"image_key": "images"}), ({"video_key": "clips"}, {}), ({}, {"answer_key": "label"})]:
+        with pytest.raises(ConfigError, match="has no column"):
+            record({"question": "Q", "image": "a.png"}, tmp_path, own, **keys)
+
+
+def test_format_prompt(tmp_path):
+    (tmp_path / "maths.jinja").write_text("{{ content | trim }} Box it.\n")
+    keys = {"format_prompt": str(tmp_path / "maths.jinja")}
+    expected = [("user", ImageRef("/a.png"), "{{ 1 }} Box it.")]
+    for prompt in (" <image>{{ 1 }} ", "{{ 1 }}", [user({"type": "image"}, {"text": "{{ 1 }}"})]):
+        assert turns(record({"problem": prompt, "image": "/a.png"}, tmp_path, **keys).messages) == expected
+    parser = open_parser(tmp_path / "rows.jsonl", tmp_path, **keys)[1]
+    assert "Box it." in json.dumps(pickle.loads(pickle.dumps(parser)).fingerprint())
+
+    row = {"problem": "Q", "hint": "H"}
+    assert record(row, tmp_path, format_prompt="{{ hint }}: {{ content }}").messages[0].text == "H: Q"
+    for template, error, message in [
+        ("mtahs.jinja", ConfigError, "readable file"),
+        ("{{ hint }}", ConfigError, "never uses"),
+        ("{{ content", ConfigError, "not valid Jinja"),
+        ("{{ content.__class__.__mro__ }}", ConfigError, "sandbox"),
+        ("{{ content }}{{ hnit }}", RowError, "hnit"),
+    ]:
+        with pytest.raises(error, match=message):
+            record(row, tmp_path, format_prompt=template)
+
+
+WHOLE = {"chosen": [user("Q"), assistant("yes")], "rejected": [user("Q"), assistant("no")]}
+PAIRS = [
+    {"prompt": "Q", "chosen": "yes", "rejected": "no"},
+    {"prompt": [user("Q")], "chosen": [assistant("yes")], "rejected": [assistant("no")]},
+    {"messages": [user("Q")], "chosen": {"from": "gpt", "value": "yes"}, "rejected": {"from": "gpt", "value": "no"}},
+    {"messages": WHOLE["chosen"], "rejected_response": "no"},
+    {"prompt": "Q", "messages": WHOLE["chosen"], **WHOLE},
+    {"messages": WHOLE["chosen"], **WHOLE},
+    WHOLE,
+]
+
+
+@pytest.mark.parametrize("row", PAIRS)
+def test_preference_pairs(row, tmp_path):
+    parsed = record({**row, "images": ["/a.png"]}, tmp_path)
+    assert turns(parsed.messages) == [("user", ImageRef("/a.png"), "Q")]
+    assert [turns(reply) for reply in parsed.pair] == [[("assistant", "yes")], [("assistant", "no")]]
+
+
+def test_damaged_rows_give_a_record_or_our_error(parser):
+    junk = [None, NAN, float("inf"), -1, 2**70, True, "", "\ud800", "\0", "<image>", "<video>", "[", "{", '[{"role":']
+    junk += [b"", b"x", [], [[]], [None], {}, {"type": []}, {"role": {}}, "data:", "file://%00", "~\0", "a://b", TEXT]
+    keys = "prompt images video options tools system chosen rejected extra_info data_source reward_model type text"
+    keys += " role content image image_url bytes path fps nframes max_pixels tool_calls answer data_type"
+    rng, clean, outcomes = random.Random(0), [*LAYOUTS.values(), *PAIRS], set()
+
+    def containers(value):
+        if isinstance(value, dict | list):
+            yield value
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from containers(item)
+
+    for _ in range(250 * int(os.environ.get("RLDATA_TRIALS", 20))):
+        row = copy.deepcopy(rng.choice(clean))
+        for _ in range(rng.randint(1, 3)):
+            target, value = rng.choice(list(containers(row))), copy.deepcopy(rng.choice(junk))
+            if isinstance(target, dict):
+                target[rng.choice([*target, rng.choice(keys.split())])] = value
+            else:
+                target.insert(rng.randint(0, len(target)), value)
+        try:
+            parsed = parser.parse(row, Origin("file", 0))
+        except RLDataError as error:
+            assert str(error).encode() and (isinstance(error, ConfigError) or error.origin)
+            outcomes.add(type(error))
+            continue
+        for message in parsed.messages:
+            assert all(isinstance(part, ImageRef | VideoRef) or part.encode() for part in message.parts)
+        outcomes.add("record")
+    assert outcomes == {"record", RowError, ConfigError}
