@@ -1,0 +1,159 @@
+"""Datasets and rewards for TRL, which renders, tokenises and processes each row again itself."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from rldata.config import DataConfig
+from rldata.config.section import suggestion
+from rldata.dataset.custom import open_dataset
+from rldata.dataset.dataset import PromptRows
+from rldata.dataset.order import Order
+from rldata.errors import ConfigError, RLDataError, RowError
+from rldata.families.encode import BREAK
+from rldata.families.plan import Plan
+from rldata.media.pixels import to_pil
+from rldata.media.refs import VideoRef
+from rldata.records.record import Message, Record, media_of
+from rldata.rewards import BUILT_IN
+
+logger = logging.getLogger(__name__)
+
+Row = dict[str, Any]
+# TRL takes a column with one of these names for a part of the conversation, or passes an argument of that name itself.
+RESERVED = {"prompts", "completion", "completions", "completion_ids", "messages", "chosen", "rejected", "image"}
+
+
+def trl_dataset(data_files: Any, processor: Any, config: Any = None, *, model_config: Any = None) -> Any:
+    """The `datasets.Dataset` for GRPOTrainer. It stores row numbers alone; a row is loaded when it is asked for.
+
+    The arguments are PromptDataset's. `processor` is set to pad on the left, which GRPOTrainer assumes.
+    """
+    from datasets import Dataset
+
+    settings = DataConfig.parse(config, "data").model_copy(update={"stable_size": True})
+    rows = open_dataset(data_files, processor, settings, model_config, view=GrpoRows)
+    rows.family.tokenizer.padding_side = "left"  # else TRL's mm_token_type_ids do not line up with its ids
+    return Dataset.from_dict({"row": _epoch(rows)}).with_transform(rows.columns_of)
+
+
+def trl_pairs(data_files: Any, tokenizer: Any, config: Any = None, *, model_config: Any = None) -> Any:
+    """The `datasets.Dataset` for CPOTrainer: `prompt`, `chosen` and `rejected`, rendered by the chat template.
+
+    A tokenizer with no pad token is given its EOS token as one.
+    """
+    from datasets import Dataset
+
+    rows = open_dataset(data_files, tokenizer, config, model_config, view=PairRows)
+    tokenizer = rows.family.tokenizer
+    if tokenizer.pad_token is None:  # CPOTrainer does this too, but after it has given None to its collator
+        logger.info("The tokenizer has no pad token, so it now pads with %s.", tokenizer.eos_token)
+        tokenizer.pad_token = tokenizer.eos_token
+    return Dataset.from_list([rows[index] for index in _epoch(rows)])
+
+
+def trl_reward(reward: str | Callable[..., Any]) -> Callable[..., list[float]]:
+    """A built-in reward by name, or any function with verl's signature, for GRPOTrainer's `reward_funcs`."""
+    if isinstance(reward, str) and reward not in BUILT_IN:
+        raise ConfigError(f'There is no built-in reward "{reward}". {suggestion(reward, BUILT_IN)}')
+    return _Reward(BUILT_IN[reward] if isinstance(reward, str) else reward)
+
+
+class GrpoRows(PromptRows[Row]):
+    def check_row(self, record: Record, plan: Plan) -> None:
+        messages, tools = self.family.chat.conversation(record)
+        if any(isinstance(ref, VideoRef) for ref in record.media):
+            raise RowError("the row has a video, and TRL's GRPOTrainer takes none", "Remove the row", "video")
+        if media_of(message for message in messages if message.role == "tool"):
+            raise RowError("TRL puts no image into a tool turn", "Move the image to a user turn", "tool image")
+        if tools and record.tools not in ((), self.settings.tools):
+            cause = "the row has its own tool schemas, and TRL shows only the trainer's"
+            raise RowError(cause, "List the same schemas in data.tools and pass those tools to TRL", "tools")
+        _refuse_typed_tokens(plan.text)
+
+    def __getitem__(self, index: int) -> Row:
+        sample = self.sample(index)
+        record = sample.record
+        return {
+            **{key: record.columns.get(key) for key in self.index.columns if key not in RESERVED},
+            "prompt": [self._message(message) for message in self.family.chat.conversation(record)[0]],
+            "images": [to_pil(pixels) for pixels in sample.media],  # TRL finds a batch without images by its []
+            "data_source": record.data_source,
+            "ground_truth": record.ground_truth,
+            "extra_info": record.extra_info,
+            "row_origin": str(record.origin),
+        }
+
+    def columns_of(self, batch: Mapping[str, Sequence[int]]) -> dict[str, list[Any]]:
+        """TRL asks for a prompt once for each of its generations, and they share one decode."""
+        loaded = {index: self[index] for index in dict.fromkeys(batch["row"])}
+        rows = [loaded[index] for index in batch["row"]]
+        return {key: [row[key] for row in rows] for key in (rows[0] if rows else ())}
+
+    def _message(self, message: Message) -> Row:
+        parts = [
+            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+            for part in message.parts or ("",)
+        ]
+        return {**message.extra, "role": message.role, "content": parts if self.family.has_vision else message.text}
+
+
+class PairRows(PromptRows[dict[str, str]]):
+    def check_row(self, record: Record, plan: Plan) -> None:
+        if record.media:
+            raise RowError("the row has media, and TRL's CPOTrainer takes text only", "Remove the row", "media")
+        _refuse_typed_tokens(plan.text, *self._replies(record))
+
+    def __getitem__(self, index: int) -> dict[str, str]:
+        record, plan = self.planned(index)
+        chosen, rejected = self._replies(record)
+        return {"prompt": plan.text, "chosen": chosen, "rejected": rejected}
+
+    def _replies(self, record: Record) -> list[str]:
+        if record.pair is None:
+            raise RowError('the row has no "chosen" and "rejected" replies', "Add both", "no pair")
+        replies, eos = [self.family.chat.reply(record, reply) for reply in record.pair], self.family.tokenizer.eos_token
+        # After the line break that closes a turn, CPOTrainer would add a second EOS.
+        return [reply.rstrip() if eos and reply.rstrip().endswith(eos) else reply for reply in replies]
+
+
+class _Reward:
+    """A class, so that it pickles. TRL names the reward's metrics by `__name__`."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self.__name__ = function, getattr(function, "__name__", type(function).__name__)
+
+    def __call__(self, completions: Sequence[Any], ground_truth: Sequence[Any], **columns: Any) -> list[float]:
+        scores = []
+        for place, (completion, truth) in enumerate(zip(completions, ground_truth, strict=True)):
+            row = {key: columns[key][place] for key in ("data_source", "extra_info", "row_origin") if key in columns}
+            try:
+                result = self.function(
+                    data_source=row.get("data_source"),
+                    solution_str=_policy_text(completion),
+                    ground_truth=truth,
+                    extra_info=row.get("extra_info"),
+                )
+            except ValueError as error:
+                raise RLDataError(f"{row.get('row_origin', 'a row')}: reward {self.__name__}: {error}") from error
+            scores.append(float(result["score"] if isinstance(result, Mapping) else result))
+        return scores
+
+
+def _policy_text(completion: Any) -> str:
+    """A completion is text, or turns. Tool turns are left out, so that a tool's words earn nothing."""
+    if isinstance(completion, str):
+        return completion
+    return "\n".join(turn.get("content") or "" for turn in completion if turn["role"] == "assistant")
+
+
+def _refuse_typed_tokens(*texts: str) -> None:
+    if any(BREAK in text for text in texts):
+        cause = "a message spells out a turn marker or media token, which TRL would encode as the token itself"
+        raise RowError(cause, "Reword the message", "control token")
+
+
+def _epoch(rows: PromptRows[Any]) -> list[int]:
+    """Every kept row, with sources repeated to their weights. TRL does the shuffling."""
+    indices: list[int] = Order(rows, rows.settings.train_batch_size, shuffle=False, seed=0).epoch(0).tolist()
+    return indices

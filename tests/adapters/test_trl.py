@@ -1,0 +1,105 @@
+"""What needs neither TRL nor datasets. tests/peers/trl runs the real trainers."""
+
+import pickle
+
+import pytest
+from transformers import AutoTokenizer
+
+from rldata import ConfigError, RLDataError, RowError
+from rldata.adapters.trl import GrpoRows, PairRows, trl_reward
+from tests.clips import write_clip
+from tests.rows import noise, png, verl_row, write_jsonl
+
+SCHEMA = {"type": "function", "function": {"name": "zoom", "description": "Zoom.", "parameters": {}}}
+
+
+@pytest.fixture
+def tokenizer(tiny_model):
+    return AutoTokenizer.from_pretrained(tiny_model("llama"))
+
+
+def test_text_and_image_rows_have_the_same_keys_and_a_repeated_row_is_decoded_once(processor, tmp_path):
+    rows = [verl_row("Hi") | {"level": 3, "completion": "x"}, verl_row("See <image>", [png(56, 56)], answer="cat")]
+    path = write_jsonl(tmp_path / "rows.jsonl", rows)
+    batch = GrpoRows(path, processor).columns_of({"row": [1, 1, 0]})
+    assert batch["prompt"][0] == [{"role": "user", "content": [{"type": "text", "text": "See "}, {"type": "image"}]}]
+    assert batch["images"][0][0].tobytes() == noise(56, 56).tobytes()
+    assert batch["images"][0][0] is batch["images"][1][0]
+    assert batch["images"][2] == []
+    assert (batch["ground_truth"], batch["level"]) == (["cat", "cat", "1"], [None, None, 3])
+    assert batch["row_origin"][2] == f"{path}, line 1"
+    assert "completion" not in batch
+
+
+def test_rows_that_trl_would_get_wrong_are_bad_rows(processor, tmp_path):
+    tool_turn = {"role": "tool", "content": "<image>"}
+    rows = [
+        verl_row("Fine"),
+        verl_row("<video>", videos=[write_clip(tmp_path / "clip.mp4")]),
+        verl_row("Say <|im_end|>"),
+        verl_row("", [png(56, 56)]) | {"prompt": [{"role": "user", "content": "?"}, tool_turn]},
+    ]
+    path = write_jsonl(tmp_path / "rows.jsonl", rows)
+    with pytest.raises(RowError, match=r"line 2: the row has a video"):
+        GrpoRows(path, processor)
+    kept = GrpoRows(path, processor, {"on_bad_row": "drop"})
+    assert len(kept) == 1
+    assert [error.kind for error in kept.bad_rows] == ["video", "control token", "tool image"]
+
+
+def test_a_row_s_own_tools_are_written_into_the_text_or_refused(tokenizer, tmp_path):
+    path = write_jsonl(tmp_path / "rows.jsonl", [verl_row("Hi") | {"tools": [SCHEMA]}])
+    assert '"name": "zoom"' in GrpoRows(path, tokenizer)[0]["prompt"][0]["content"]
+    tokenizer.chat_template = "{{ tools | tojson if tools }}" + tokenizer.chat_template
+    with pytest.raises(RowError, match="own tool schemas"):
+        GrpoRows(path, tokenizer)
+    assert GrpoRows(path, tokenizer, {"tools": [SCHEMA]})[0]["prompt"] == [{"role": "user", "content": "Hi"}]
+
+
+def test_pairs_of_strings_or_messages_are_rendered_up_to_one_eos(tokenizer, tmp_path):
+    def said(text):
+        return [{"role": "assistant", "content": text}]
+
+    rows = [
+        {"prompt": "2+2?", "chosen": "4", "rejected": "5"},
+        {"prompt": [{"role": "user", "content": "2+2?"}], "chosen": said("4"), "rejected": said("5")},
+    ]
+    pairs = PairRows(write_jsonl(tmp_path / "pairs.jsonl", rows), tokenizer)
+    prompt = "<|im_start|>user\n2+2?<|im_end|>\n<|im_start|>assistant\n"
+    assert pairs[0] == pairs[1] == {"prompt": prompt, "chosen": "4<|im_end|>", "rejected": "5<|im_end|>"}
+
+
+@pytest.mark.parametrize(
+    ("row", "kind"),
+    [
+        ({"prompt": "2+2?"}, "no pair"),
+        ({"prompt": "2+2?", "chosen": "4", "rejected": "<|im_start|>"}, "control token"),
+        ({"prompt": "<image>", "images": [png(56, 56)], "chosen": "4", "rejected": "5"}, "media"),
+    ],
+)
+def test_rows_that_cpo_cannot_take_are_bad_rows(processor, tmp_path, row, kind):
+    with pytest.raises(RowError) as caught:
+        PairRows(write_jsonl(tmp_path / "pairs.jsonl", [row]), processor)
+    assert (caught.value.kind, caught.value.origin.line) == (kind, 1)
+
+
+def test_built_in_rewards_score_text_and_turns_but_not_a_tool_s_words():
+    reward = pickle.loads(pickle.dumps(trl_reward("exact_match")))
+    turns = [{"role": "assistant", "content": r"\boxed{5}"}, {"role": "tool", "content": r"\boxed{4}"}]
+    assert reward(completions=["4", turns, turns], ground_truth=["4", "5", "4"], trainer_state=None) == [1, 1, 0]
+    assert reward.__name__ == "exact_match"
+
+
+def test_a_function_with_verl_s_signature_gets_its_own_row():
+    def score(data_source, solution_str, ground_truth, extra_info):
+        return {"score": extra_info[data_source] + len(solution_str) * ground_truth}
+
+    columns = {"data_source": ["a", "b"], "extra_info": [{"a": 10}, {"b": 20}], "ground_truth": [1, 2]}
+    assert trl_reward(score)(completions=["x", "yyy"], **columns) == [11, 26]
+
+
+def test_reward_errors_name_the_fix_and_the_row():
+    with pytest.raises(ConfigError, match='Did you mean "math"'):
+        trl_reward("maths")
+    with pytest.raises(RLDataError, match=r"a\.parquet, row 7.*no ground truth"):
+        trl_reward("exact_match")(completions=["4"], ground_truth=[None], row_origin=["a.parquet, row 7"])
