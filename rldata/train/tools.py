@@ -61,7 +61,7 @@ class Tool:
         except (DocstringParsingException, TypeHintParsingException, PydanticUserError, NameError) as error:
             raise ConfigError(
                 f"{key}: {error}. Give {config.name}() JSON types as hints and a docstring with an Args section, "
-                "or a `schema` attribute."
+                f"or a `schema` attribute. Put an argument that is not the policy's in {key}.kwargs."
             ) from None
         described = schema.get("function", schema) if isinstance(schema, dict) else None
         if not isinstance(described, dict) or not isinstance(described.get("name"), str):

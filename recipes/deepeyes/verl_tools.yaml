@@ -1,0 +1,4 @@
+tools:
+  - class_name: recipes.deepeyes.for_verl.ZoomTool
+    config:
+      type: native
