@@ -40,7 +40,8 @@ def write_clip(
     """Writes `frames` frames, in the container that the suffix names, and returns the path. Sides must be even.
 
     `times` gives each frame's start in milliseconds, for a variable rate or a late start. A player turns the stored
-    frames by `rotation` degrees counter-clockwise, then mirrors them. `options` go to the encoder, `muxer` to the container.
+    frames by `rotation` degrees counter-clockwise, then mirrors them.
+    `options` go to the encoder, `muxer` to the container.
     """
     path, rate = Path(path), Fraction(fps).limit_denominator(1001)
     codec = codec or CODECS.get(path.suffix, "libx264")

@@ -5,39 +5,29 @@ from __future__ import annotations
 import io
 import itertools
 import math
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from fractions import Fraction
 from typing import BinaryIO
 
 import av
-import av.logging
 import numpy as np
 import torch
 from PIL import Image
 
 from rldata.errors import RowError
 from rldata.media.files import blaming, name_of, open_file
-from rldata.media.image import Turn, to_rgb
+from rldata.media.image import upright
 from rldata.media.limits import MAX_FRAME_PIXELS, check_pixels
-from rldata.media.pixels import from_pil
 from rldata.media.refs import FileSource, Size
+from rldata.media.rotation import rotation_of, turn_of
 
 # Containers that hold their own data. A playlist or a concat script would make FFmpeg open other files and hosts.
-CONTAINER_OPTIONS = {"format_whitelist": "mov,matroska,avi,gif,mpegts,mpeg,flv,asf", "protocol_whitelist": "none"}
+CONTAINER_OPTIONS = {"format_whitelist": "mov,matroska,avi,gif,mpegts,flv", "protocol_whitelist": "none"}
 # One thread, because the loader's workers already fill the cores.
 DECODER_OPTIONS = {"max_pixels": str(MAX_FRAME_PIXELS), "threads": "1"}
+MAX_B_FRAMES = 16  # in a row
 ROUNDING = 0.001  # seconds; Matroska rounds times to this
-TURNS = {  # by the display matrix's a, b, c, d
-    (-1, 0, 0, 1): Turn.FLIP_LEFT_RIGHT,
-    (-1, 0, 0, -1): Turn.ROTATE_180,
-    (1, 0, 0, -1): Turn.FLIP_TOP_BOTTOM,
-    (0, 1, 1, 0): Turn.TRANSPOSE,
-    (0, 1, -1, 0): Turn.ROTATE_270,
-    (0, -1, -1, 0): Turn.TRANSVERSE,
-    (0, -1, 1, 0): Turn.ROTATE_90,
-}
 
 
 @contextmanager
@@ -47,16 +37,27 @@ def open_clip(source: FileSource) -> Iterator[Clip]:
         yield clip
 
 
+def _is_cut_gif(file: BinaryIO, size: int) -> bool:
+    """A GIF states no length, so only its closing mark tells that it is whole."""
+    file.seek(0)
+    if file.read(4) != b"GIF8":
+        return False
+    file.seek(max(0, size - 4096))
+    return b"\0;" not in file.read().rstrip(b"\0")[-64:]
+
+
 class Clip:
     def __init__(self, file: BinaryIO, name: str) -> None:
         self.file, self.name = file, name
         self.file_size = file.seek(0, io.SEEK_END)
+        if _is_cut_gif(file, self.file_size):
+            raise ValueError("the file is cut short")
         self._open()
         self.stored_size = self.stream.height, self.stream.width
         check_pixels(name, self.stored_size, MAX_FRAME_PIXELS)
         if 0 in self.stored_size:
-            raise ValueError("it has no frame size")
-        self.rotation = self._rotation()
+            raise ValueError(f"its frames have no size, or over {MAX_FRAME_PIXELS:,} pixels")
+        self.rotation = rotation_of(self.container, self.stream.index)
         self.size: Size = self.stored_size[::-1] if (self.rotation or 0) % 180 == 90 else self.stored_size
 
     def _open(self) -> None:
@@ -79,18 +80,6 @@ class Clip:
 
     def close(self) -> None:
         self.container.close()
-
-    def _rotation(self) -> int | None:
-        # PyAV gives the display matrix only on decoded frames, and in this summary, which goes through FFmpeg's log.
-        level = av.logging.get_level()
-        av.logging.set_level(av.logging.INFO)
-        try:
-            summary = self.container.dumps_format()
-        finally:
-            av.logging.set_level(level)
-        own = summary.partition(f"\n  Stream #0:{self.stream.index}")[2].partition("\n  Stream #")[0]
-        found = re.search(r"Side data:.*?rotation of (-?[\d.]+) degrees", own, re.DOTALL)
-        return round(float(found[1]) / 90) * 90 if found else None
 
     def timing(self) -> tuple[int, float]:
         """The number of frames and their average rate."""
@@ -121,33 +110,52 @@ class Clip:
             raise ValueError("it has no frames")
         span = Fraction(last[0] - first)
         seconds = (span + (last[1] or span / max(count - 1, 1) or 1)) * self.tick
-        is_avi = self.container.format.name == "avi"  # FFmpeg scales its duration to the bytes that are left
-        declared = self.stream.frames * self.tick if is_avi else (self.container.duration or 0) / av.time_base
+        declared = 0.0
+        if self.container.format.name == "avi":  # FFmpeg scales its duration to the bytes that are left
+            declared = float(self.stream.frames * self.tick)
+        elif self.container.format.name == "matroska,webm":
+            declared = (self.container.duration or 0) / av.time_base
         if reach < declared - max(0.25, 1.5 * seconds / count):
-            raise ValueError(f"the file is cut short: it holds {reach:.1f} of {float(declared):.1f} seconds")
+            raise ValueError(f"the file is cut short: it holds {reach:.1f} of {declared:.1f} seconds")
         return count, seconds
 
     def frames(self, indices: Sequence[int], fps: float) -> Iterator[torch.Tensor]:
         """For each of the ascending `indices`, the frame on screen at index / fps: upright uint8 [3, H, W]."""
-        start = self.stream.start_time or 0
+        start, lead = self.stream.start_time or 0, 0
+        # AVI has no display times. With B-frames, a frame's time is that of the packet which pushed it out.
+        by_packet = self.container.format.name == "avi" and self.stream.codec_context.has_b_frames
+        if by_packet:
+            start, _ = next(self._decode(self._packets_for(start), by_packet))
+            lead = start + math.ceil(MAX_B_FRAMES / fps / self.tick)
         times = [start + math.floor((index / fps + min(ROUNDING, 0.25 / fps)) / self.tick) for index in indices]
-        # Times behind one keyframe share a pass, so no frame is decoded twice.
-        keys = [next(self._packets_for(time)).pts for time in times]
+        keys = [next(self._packets_for(time - lead)).pts for time in times]
+        # Times behind one keyframe share a pass, so the cost never grows past that of the whole clip.
         for _, group in itertools.groupby(zip(keys, times, strict=True), key=lambda pair: pair[0]):
             wanted = [time for _, time in group]
-            decoded = (frame for packet in self._packets_for(wanted[0]) for frame in self.stream.decode(packet))
-            shown, ahead = None, next(decoded, None)
+            decoded = self._decode(self._packets_for(wanted[0] - lead), by_packet)
+            shown, ahead = next(decoded), next(decoded, None)
             for time in wanted:
-                while ahead is not None and (shown is None or ahead.pts <= time):
+                while ahead is not None and ahead[0] <= time:
                     shown, ahead = ahead, next(decoded, None)
-                    if shown.is_corrupt:
-                        raise ValueError("a frame does not decode")
-                if shown is None:
+                yield self._pixels(shown[1])
+
+    def _decode(self, packets: Iterator[av.Packet], by_packet: bool) -> Iterator[tuple[int, av.VideoFrame]]:
+        """Frames in display order, with their times."""
+        time, step = None, 1
+        for packet in packets:
+            for frame in self.stream.decode(packet):
+                if frame.is_corrupt:
                     raise ValueError("a frame does not decode")
-                yield self._pixels(shown)
+                own = frame.dts if by_packet else frame.pts
+                if own is not None and time is not None:
+                    step = own - time
+                time = own if own is not None else (time or 0) + step  # no packet pushes out the last frames
+                yield time, frame
+        if time is None:
+            raise ValueError("no frame decodes")
 
     def _packets_for(self, time: int) -> Iterator[av.Packet]:
-        """The packets from a keyframe at or before `time`. A seek can land late, so it is checked, and tried earlier."""
+        """The packets from a keyframe at or before `time`. A seek that lands late is tried again earlier."""
         back = 0
         while time - back > (self.stream.start_time or 0):
             self.container.seek(time - back, stream=self.stream)
@@ -164,11 +172,7 @@ class Clip:
         height, width = self.stored_size  # a stream may change its size on the way
         has_alpha = any(component.is_alpha for component in frame.format.components)
         array = frame.to_ndarray(width=width, height=height, format="rgba" if has_alpha else "rgb24", threads=1)
-        turn = None
-        if self.rotation is not None and (matrix := frame.side_data.get("DISPLAYMATRIX")):
-            corner = np.frombuffer(matrix, np.int32)[[0, 1, 3, 4]]
-            turn = TURNS.get(tuple(np.round(corner / np.abs(corner).max())))
+        turn = None if self.rotation is None else turn_of(frame, self.rotation)
         if turn is None and not has_alpha:
             return torch.from_numpy(np.ascontiguousarray(array)).permute(2, 0, 1)
-        image = to_rgb(Image.fromarray(array))
-        return from_pil(image if turn is None else image.transpose(turn))
+        return upright(Image.fromarray(array), turn)

@@ -70,14 +70,14 @@ def files_of(ref: MediaRef) -> list[str]:
 
 
 def stamp(path: str) -> list[int | str] | None:
-    """A JSON value that changes with the file; None if it is missing or out of reach, which `open_file` explains."""
+    """A JSON value that changes with the file; None if it is missing or out of reach."""
     try:
         if os.path.isabs(path):
             status = os.stat(path)
             return [status.st_size, status.st_mtime_ns]
         filesystem, inner = fsspec.core.url_to_fs(path)
         return [filesystem.size(inner), str(filesystem.ukey(inner))]  # backends name their times and ETags differently
-    except (OSError, ValueError, ImportError):
+    except Exception:  # noqa: BLE001 - each backend has its own types, and opening the file reports them
         return None
 
 

@@ -17,9 +17,10 @@ from rldata.errors import RowError
 from rldata.media.files import blaming, name_of, open_file
 from rldata.media.limits import MAX_IMAGE_PIXELS, check_pixels
 from rldata.media.pixels import from_pil, pad_white, pillow_resize, resize, to_pil
+from rldata.media.plain import decode_plain
 from rldata.media.refs import ImageRef, Size
 
-__all__ = ["decode_image", "pad_white", "pillow_resize", "probe_image", "resize", "to_pil", "to_rgb"]
+__all__ = ["decode_image", "pad_white", "pillow_resize", "probe_image", "resize", "to_pil", "upright"]
 
 Image.init()
 # Not all that Pillow knows: it hands EPS to Ghostscript, and decodes icons as it opens them.
@@ -38,24 +39,35 @@ TURNS = {  # by EXIF orientation
     8: Turn.ROTATE_90,
 }
 SIDEWAYS = (Turn.TRANSPOSE, Turn.ROTATE_270, Turn.TRANSVERSE, Turn.ROTATE_90)
-PNG_TAIL = 2**16
+PNG_TAIL_BYTES = 2**16
 
 
 def probe_image(ref: ImageRef) -> Size:
     """The upright height and width. Nothing is decoded."""
-    with _opened(ref) as (image, turn):
+    with _opened(ref) as (image, turn, _):
         return image.size if turn in SIDEWAYS else image.size[::-1]
 
 
 def decode_image(ref: ImageRef) -> torch.Tensor:
     """uint8 [3, H, W], of the size that `probe_image` gives."""
-    with _opened(ref) as (image, turn):
+    with _opened(ref) as (image, turn, file):
+        if file is not None and turn is None and (pixels := decode_plain(image, file)) is not None:
+            return pixels
+        if file is not None and image.format == "PNG" and image.mode == "L" and "transparency" in image.info:
+            file.seek(24)  # the bit depth: Pillow scales 2-bit and 4-bit greys, but not the transparent one
+            top = 2 ** file.read(1)[0] - 1
+            if image.info["transparency"] <= top:
+                image.info["transparency"] *= 255 // top
         _load(image)
-        image = to_rgb(image)
-        return from_pil(image if turn is None else image.transpose(turn))
+        return upright(image, turn)
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
+def upright(image: Image.Image, turn: Turn | None) -> torch.Tensor:
+    image = _to_rgb(image)
+    return from_pil(image if turn is None else image.transpose(turn))
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
     """8-bit RGB, with any transparency on white."""
     if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion clips these
         values = np.asarray(image)
@@ -73,14 +85,14 @@ def to_rgb(image: Image.Image) -> Image.Image:
 
 
 @contextmanager
-def _opened(ref: ImageRef) -> Iterator[tuple[Image.Image, Turn | None]]:
-    """The image and the turn that sets it upright. Probe and decode both start here, so they cannot disagree."""
+def _opened(ref: ImageRef) -> Iterator[tuple[Image.Image, Turn | None, BinaryIO | None]]:
+    """The image, the turn that sets it upright, and its file. Probe and decode both start here, so they agree."""
     name = name_of(ref.source, "image")
     with blaming(name, "image"):
         if isinstance(ref.source, Image.Image):
             _check_size(name, ref.source)
             _load(ref.source)  # loading can add to its metadata, and its owner may load it at any time
-            yield ref.source, _turn(ref.source)
+            yield ref.source, _turn(ref.source), None
             return
         with open_file(ref.source, name) as file:
             try:
@@ -93,7 +105,7 @@ def _opened(ref: ImageRef) -> Iterator[tuple[Image.Image, Turn | None]]:
             _check_size(name, image)
             if image.format == "PNG" and "exif" not in image.info and (exif := _trailing_exif(file)):
                 image.info["exif"] = exif
-            yield image, _turn(image)
+            yield image, _turn(image), file
 
 
 def _check_size(name: str, image: Image.Image) -> None:
@@ -114,9 +126,9 @@ def _turn(image: Image.Image) -> Turn | None:
 
 def _trailing_exif(file: BinaryIO) -> bytes | None:
     """The eXIf chunk of a PNG whose writer put it behind the pixels."""
-    file.seek(max(0, file.seek(0, io.SEEK_END) - PNG_TAIL))
+    file.seek(max(0, file.seek(0, io.SEEK_END) - PNG_TAIL_BYTES))
     tail = file.read()
-    if (start := tail.rfind(b"eXIf")) < 4:
+    if (start := tail.find(b"eXIf")) < 4:
         return None
     end = start + 4 + int.from_bytes(tail[start - 4 : start], "big")
     is_chunk = zlib.crc32(tail[start:end]).to_bytes(4, "big") == tail[end : end + 4]

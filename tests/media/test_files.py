@@ -1,0 +1,102 @@
+import contextlib
+import http.server
+import json
+import os
+import threading
+import time
+
+import fsspec
+import pytest
+
+from rldata.errors import RowError
+from rldata.media.files import files_of, name_of, open_file, stamp
+from rldata.media.refs import HttpFile, ImageRef, VideoRef
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        head, tail = {
+            "/ok": (b"200 OK\r\nContent-Length: 5\r\n\r\nhello", b""),
+            "/cut": (b"200 OK\r\nContent-Length: 50\r\n\r\nhello", b""),
+            "/moved": (b"302 Found\r\nLocation: /ok\r\n\r\n", b"x"),
+            "/endless": (b"200 OK\r\n\r\n", b"x" * 2**16),
+            "/slow-body": (b"200 OK\r\n\r\n", b"x"),
+            "/slow-head": (b"200 OK\r\nX: ", b"x"),
+        }.get(self.path, (b"404 Not Found\r\n\r\n", b""))
+        self.wfile.write(b"HTTP/1.0 " + head)
+        with contextlib.suppress(ConnectionError):
+            while tail and not self.server.done.wait(0.01):
+                self.wfile.write(tail)
+
+
+@pytest.fixture
+def address(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.done = threading.Event()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.done.set()
+        server.shutdown()
+
+
+def read(source):
+    with open_file(source, name_of(source, "image")) as file:
+        return file.read()
+
+
+def test_every_source_reads(tmp_path, address):
+    path = tmp_path / "a [1]*::é.png"
+    path.write_bytes(b"hello")
+    fsspec.filesystem("memory").pipe("/media/a[1].png", b"hello")
+    urls = [HttpFile(address + route, 10, 5) for route in ("/ok", "/moved")]
+    assert {read(source) for source in (b"hello", str(path), "memory://media/a[1].png", *urls)} == {b"hello"}
+
+
+@pytest.mark.parametrize(
+    ("route", "timeout", "message"),
+    [
+        ("/absent?signature=secret", 10, "HTTP 404"),
+        ("/cut", 10, "cannot be fetched"),
+        ("/endless", 10, "larger than 100,000 bytes"),
+        ("/slow-body", 0.2, "within 0.2 s"),
+        ("/slow-head", 0.2, "within 0.2 s"),
+    ],
+)
+def test_http_failures(address, route, timeout, message):
+    with pytest.raises(RowError, match=message) as caught:
+        read(HttpFile(address + route, timeout, 100_000))
+    assert address in str(caught.value) and "secret" not in str(caught.value)
+
+
+def test_unreadable_files_are_named(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    kinds = {f"{tmp_path}/absent": "missing file", "memory://absent": "missing file"}
+    kinds |= dict.fromkeys([str(tmp_path), f"{tmp_path}/pipe", f"{tmp_path}/a\0", "unknown://a"], "unreadable file")
+    for source, kind in kinds.items():
+        with pytest.raises(RowError) as caught:
+            read(source)
+        assert caught.value.kind == kind and source in caught.value.cause
+
+
+def test_files_of():
+    frames = (
+        ImageRef("/a.png"),
+        ImageRef(b""),
+        ImageRef("memory://b.png"),
+        ImageRef(HttpFile("http://127.0.0.1", 1, 1)),
+    )
+    assert files_of(VideoRef(frames)) == ["/a.png", "memory://b.png"]
+    assert files_of(VideoRef("/a.mp4")) == ["/a.mp4"]
+
+
+@pytest.mark.parametrize("scheme", ["", "memory://"])
+def test_a_stamp_follows_the_file(tmp_path, scheme):
+    path, stamps = f"{scheme}{tmp_path}/a", []
+    assert stamp(path) is None
+    for data in b"one", b"two":
+        with fsspec.open(path, "wb") as file:
+            file.write(data)
+        stamps.append(stamp(path))
+        time.sleep(0.02)  # longer than the file system's tick
+    assert stamps[0] != stamps[1] == json.loads(json.dumps(stamp(path)))
