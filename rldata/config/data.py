@@ -100,3 +100,7 @@ class DataConfig(RowKeys):
         if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
             raise ValueError(f"min_pixels ({self.min_pixels}) is above max_pixels ({self.max_pixels}).")
         return self
+
+    def for_validation(self) -> DataConfig:
+        """max_samples thins out the training rows only."""
+        return self.model_copy(update={"max_samples": -1})

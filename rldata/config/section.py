@@ -8,7 +8,15 @@ from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, TypeVar
 
 from omegaconf import OmegaConf
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
 from rldata.errors import ConfigError
@@ -49,6 +57,13 @@ class Section(BaseModel):
                 hint = suggestion(str(key), cls.model_fields)
                 raise PydanticCustomError("unknown_key", "unknown key. {hint}", {"key": key, "hint": hint})
         return values
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _reject_a_switch_for_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError("this key is not a switch, so it cannot be true or false.")  # pydantic would read 1 or 0
+        return value
 
     @classmethod
     def parse(cls: type[SectionT], values: Any, name: str = "") -> SectionT:

@@ -14,8 +14,8 @@ from rldata.errors import RowError
 logger = logging.getLogger(__name__)
 
 
-def as_json(error: RowError) -> dict[str, Any]:
-    place = asdict(error.origin) if error.origin else {}
+def as_dict(error: RowError) -> dict[str, Any]:
+    place = {"where": str(error.origin), **asdict(error.origin)} if error.origin else {}
     return {**place, "kind": error.kind, "cause": error.cause, "fix": error.fix}
 
 
@@ -25,7 +25,7 @@ def count_by_kind(errors: Sequence[RowError]) -> str:
 
 def report_dropped(errors: Sequence[RowError], cache: Cache, name: str) -> None:
     with cache.lock(name), cache.writing(name) as path:
-        path.write_text("".join(json.dumps(as_json(error)) + "\n" for error in errors))
+        path.write_text("".join(json.dumps(as_dict(error)) + "\n" for error in errors))
     where = cache.writable_folder / name
     logger.warning("Dropped %d bad rows (%s). They are listed in %s.", len(errors), count_by_kind(errors), where)
 
@@ -33,7 +33,7 @@ def report_dropped(errors: Sequence[RowError], cache: Cache, name: str) -> None:
 def report_replaced(error: RowError, cache: Cache, name: str) -> None:
     """Adds a row that failed only when it was decoded. Any worker may meet it, in every epoch."""
     path: Path = cache.writable_folder / name
-    line = json.dumps(as_json(error)) + "\n"
+    line = json.dumps(as_dict(error)) + "\n"
     with cache.lock(name), path.open("a+") as listed:
         listed.seek(0)
         if line not in listed.readlines():

@@ -48,8 +48,7 @@ class PromptRows(Dataset[Item]):
         chunks = self._chunks(wanted)
         self.dropped_list = f"dropped-{digest([chunk.name for chunk in chunks], self.settings.max_prompt_length)}.jsonl"
         self.index = open_index(len(self.shelf), chunks, self.cache, self.settings.filter_overlong_prompts_workers)
-        bad = self._find_bad_rows(wanted)
-        self.bad_rows = [bad[row] for row in sorted(bad)]
+        self.bad_rows = bad = dict(sorted(self._find_bad_rows(wanted).items()))
         good = wanted[~np.isin(wanted, list(bad))] if bad else wanted
         overlong = self.index.entries["length"][good] > self.settings.max_prompt_length
         overlong &= self.settings.filter_overlong_prompts
@@ -126,7 +125,7 @@ class PromptRows(Dataset[Item]):
 
     def report_left_out(self) -> None:
         """Raise or log what opening found."""
-        limit, bad, overlong = self.settings.max_prompt_length, self.bad_rows, self.overlong_rows
+        limit, bad, overlong = self.settings.max_prompt_length, list(self.bad_rows.values()), self.overlong_rows
         if bad and self.settings.on_bad_row == "error":
             raise RowError(bad[0].cause, bad[0].fix, bad[0].kind, bad[0].origin, bad[1:])
         if bad:

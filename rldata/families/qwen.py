@@ -11,7 +11,7 @@ from rldata.errors import ConfigError, RowError
 from rldata.families.family import MEDIA_SETTINGS, Family
 from rldata.families.plan import MediaPlan, Plan
 from rldata.families.positions import Span
-from rldata.families.qwen_inputs import QwenInputs
+from rldata.families.qwen_inputs import QwenInputs, uses_pillow
 from rldata.families.qwen_sizes import Limits, Sizer, limits_of, padded
 from rldata.media.image import probe_image
 from rldata.media.limits import check_decoded_size
@@ -36,7 +36,7 @@ class QwenFamily(Family):
         self._kinds = {id_: kind for kind, id_ in token_ids.items()}
         self.media_inputs = QwenInputs(processor, token_ids, self.gives_seconds)
         self.sizer = Sizer(images.patch_size * images.merge_size, settings)
-        self.image_limits = limits_of(images)
+        self.image_limits, self._resizes_by_pillow = limits_of(images), uses_pillow(images)
 
     def plan_text(self, text: str, media: Sequence[MediaRef]) -> Plan:
         plans = tuple(map(self.plan_medium, media))
@@ -77,7 +77,7 @@ class QwenFamily(Family):
             source = probe_image(ref)
             first, size = self.sizer.image(ref, padded(source), self.image_limits)
             stable = self.sizer.is_kept(size, self.image_limits)
-            by_pillow = ((first,) if first else ()) + ((size,) if self.media_inputs.uses_pillow else ())
+            by_pillow = ((first,) if first else ()) + ((size,) if self._resizes_by_pillow else ())
             return MediaPlan("image", source, size, self._grid(1, size), None, None, padded(source), by_pillow, stable)
         info = probe_video(ref)
         frames = select_frames(ref, info, fps=self.settings.video_fps, max_frames=self.settings.max_frames)

@@ -1,6 +1,8 @@
 """uint8 media to the float patches and grids that a Qwen model takes, bit for bit as its processor makes them."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,6 +13,25 @@ from rldata.families.plan import Loaded
 KEYS = {"image": ("pixel_values", "image_grid_thw"), "video": ("pixel_values_videos", "video_grid_thw")}
 
 
+class Scale(NamedTuple):
+    """The torchvision processors fold the rescaling into mean and std; the Pillow one rescales first."""
+
+    first: float | None
+    mean: list[float]
+    std: list[float]
+
+    @classmethod
+    def of(cls, processor: Any) -> Scale:
+        mean, std, factor = processor.image_mean, processor.image_std, processor.rescale_factor
+        if uses_pillow(processor):
+            return cls(factor, list(mean), list(std))
+        return cls(None, (torch.tensor(mean) * (1.0 / factor)).tolist(), (torch.tensor(std) * (1.0 / factor)).tolist())
+
+
+def uses_pillow(processor: Any) -> bool:
+    return not hasattr(processor, "rescale_and_normalize")
+
+
 class QwenInputs(MediaInputs):
     def __init__(self, processor: Any, token_ids: dict[str, int], gives_seconds: bool) -> None:
         images = processor.image_processor
@@ -18,13 +39,8 @@ class QwenInputs(MediaInputs):
         self.temporal_patch_size = images.temporal_patch_size
         self.token_ids, self.gives_seconds = token_ids, gives_seconds
         self.token_keys = ("mm_token_type_ids",) if "mm_token_type_ids" in processor.model_input_names else ()
-        # The torchvision processor folds the rescaling into mean and std; the Pillow one rescales first.
-        self.uses_pillow = not hasattr(images, "rescale_and_normalize")
-        self.rescale_factor = images.rescale_factor
-        fold = 1.0 if self.uses_pillow else 1.0 / self.rescale_factor
-        self.mean, self.std = (
-            (torch.tensor(values) * fold).tolist() for values in (images.image_mean, images.image_std)
-        )
+        self.image_scale = Scale.of(images)
+        self.video_scale = Scale.of(processor.video_processor)
 
     def __call__(self, row: Loaded, device: Device = None) -> dict[str, torch.Tensor]:
         inputs = {}
@@ -52,8 +68,9 @@ class QwenInputs(MediaInputs):
         rows, columns = (side // (patch * merge) for side in pixels.shape[-2:])
         cut = pixels.to(device).contiguous().view(-1, frames, 3, rows, merge, patch, columns, merge, patch)
         cut = cut.permute(0, 3, 6, 4, 7, 2, 1, 5, 8).reshape(-1, 3, frames, patch * patch)
-        values = (cut.double() * self.rescale_factor).float() if self.uses_pillow else cut.float()
-        mean, std = torch.tensor([self.mean, self.std], device=device).view(2, 3, 1, 1)
+        scale = self.image_scale if pixels.ndim == 3 else self.video_scale
+        values = (cut.double() * scale.first).float() if scale.first else cut.float()
+        mean, std = torch.tensor([scale.mean, scale.std], device=device).view(2, 3, 1, 1)
         return torch.div(values.sub_(mean).expand(-1, -1, temporal, -1), std).reshape(len(cut), -1)
 
     def check(self, row: Loaded) -> None:

@@ -1,0 +1,86 @@
+"""Opens a run's data as training does, but keeps going where training would stop, and describes each source."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rldata.config import Config
+from rldata.dataset.custom import open_dataset
+from rldata.dataset.dataset import PromptDataset
+from rldata.errors import ConfigError, RowError
+from rldata.families.table import load_processor
+
+PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+
+
+class Audit(PromptDataset):
+    def report_left_out(self) -> None:
+        """The report says it all."""
+
+
+@dataclass(frozen=True)
+class SourceRows:
+    """One entry of train_files or val_files."""
+
+    split: str
+    path: str
+    dataset: Audit
+    indices: NDArray[np.intp]  # of its kept rows, in the dataset
+    overlong_lengths: NDArray[np.int32]
+    bad_rows: list[RowError]
+
+    @property
+    def lengths(self) -> NDArray[np.int32]:
+        """Of all its rows that could be measured, overlong ones included."""
+        return np.concatenate([self.dataset.lengths[self.indices], self.overlong_lengths])
+
+    def figures(self) -> dict[str, Any]:
+        entries, lengths = self.dataset.entries[self.indices], self.lengths
+        kinds = Counter(((entries["images"] > 0) + 2 * (entries["videos"] > 0)).tolist())
+        spread = {
+            name: int(np.percentile(lengths, p, method="nearest")) for name, p in PERCENTILES.items() if len(lengths)
+        }
+        return {
+            "split": self.split,
+            "path": self.path,
+            "kept": len(entries),
+            "overlong": len(self.overlong_lengths),
+            "bad": len(self.bad_rows),
+            "truncated": int((entries["length"] > self.dataset.settings.max_prompt_length).sum()),
+            "without_answer": int((~entries["answered"]).sum()),
+            "media": {name: kinds[code] for code, name in enumerate(("text", "image", "video", "image_and_video"))},
+            "lengths": spread,
+        }
+
+
+def open_sources(config: Config) -> list[SourceRows]:
+    splits = {"train": config.data.train_files, "val": config.data.val_files}
+    if not any(splits.values()):
+        raise ConfigError("There are no data files. Set data.train_files.")
+    processor, model_config = load_processor(config.model.path)
+    sources: list[SourceRows] = []
+    for split, files in splits.items():
+        if files:
+            settings = config.data if split == "train" else config.data.for_validation()
+            sources += _by_source(split, open_dataset(files, processor, settings, model_config, view=Audit))
+    return sources
+
+
+def _by_source(split: str, dataset: Audit) -> Iterator[SourceRows]:
+    shelf, overlong = dataset.shelf, dataset.overlong_rows
+    bad_owners = shelf.source_numbers(np.array(list(dataset.bad_rows), dtype=np.int64))
+    for number, source in enumerate(shelf.sources):
+        yield SourceRows(
+            split,
+            source.path,
+            dataset,
+            np.flatnonzero(dataset.source_numbers() == number),
+            dataset.index.entries["length"][overlong[shelf.source_numbers(overlong) == number]],
+            [error for error, owner in zip(dataset.bad_rows.values(), bad_owners, strict=True) if owner == number],
+        )

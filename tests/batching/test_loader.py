@@ -1,0 +1,102 @@
+import itertools
+import json
+import os
+import shutil
+
+import pytest
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from rldata import ConfigError, PromptDataset, make_dataloader
+from tests.rows import png, verl_row, write_parquet
+
+ROWS = [verl_row("<image>", [png(9, 9)], answer=str(n)) if n % 3 else verl_row("?", answer=str(n)) for n in range(14)]
+
+
+@pytest.fixture
+def path(tmp_path):
+    return write_parquet(tmp_path / "train.parquet", ROWS)
+
+
+@pytest.fixture
+def dataset(path, processor):
+    return PromptDataset(path, processor)
+
+
+def numbers(batch):
+    return [int(sample.record.ground_truth) for sample in batch.samples]
+
+
+def endless(loader):
+    while True:
+        yield from map(numbers, loader)
+
+
+def test_a_pass_is_an_epoch_and_each_is_shuffled_anew(dataset):
+    loader = make_dataloader(dataset, batch_size=4, drop_last=False)
+    assert isinstance(loader, StatefulDataLoader) and len(loader) == 4
+    peeked = numbers(next(iter(loader)))
+    first, second = ([number for batch in loader for number in numbers(batch)] for _ in range(2))
+    assert sorted(first) == sorted(second) == list(range(14)) and first != second and first[:4] == peeked
+    assert [numbers(batch) for batch in make_dataloader(dataset, batch_size=6, shuffle=False)] == [
+        [0, 1, 2, 3, 4, 5],
+        [6, 7, 8, 9, 10, 11],
+    ]
+
+
+@pytest.mark.parametrize(("before", "after"), [(0, 2), (2, 0), (2, 1)])
+def test_it_resumes_exactly_from_every_step_under_any_worker_count(dataset, before, after):
+    expected = list(itertools.islice(endless(make_dataloader(dataset, batch_size=4)), 8))
+    loader = make_dataloader(dataset, batch_size=4, num_workers=before)
+    batches = endless(loader)
+    for step in range(5):  # an epoch ends after step 3
+        resumed = make_dataloader(dataset, batch_size=4, num_workers=after)
+        resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+        assert list(itertools.islice(endless(resumed), 4)) == expected[step : step + 4]
+        assert next(batches) == expected[step]
+
+
+def test_a_state_saved_after_an_epoch_resumes_with_a_whole_epoch(dataset):
+    loader, resumed = (make_dataloader(dataset, batch_size=4, num_workers=1, persistent_workers=True) for _ in range(2))
+    list(loader)
+    resumed.load_state_dict(loader.state_dict())
+    assert len(again := [*map(numbers, resumed)]) == 3 and again == [*map(numbers, loader)]
+
+
+def test_ranks_share_each_global_batch_and_get_equally_many(dataset):
+    whole = [*map(numbers, make_dataloader(dataset, batch_size=12, drop_last=False))]
+    ranks = [make_dataloader(dataset, batch_size=12, drop_last=False, dp_rank=rank, dp_size=4) for rank in range(4)]
+    assert [[n for part in parts for n in numbers(part)] for parts in zip(*ranks, strict=True)] == whole
+    with pytest.raises(ConfigError, match="multiple of the data-parallel size"):
+        make_dataloader(dataset, batch_size=6, dp_size=4)
+    with pytest.raises(ConfigError, match="only 14 rows"):
+        make_dataloader(dataset, batch_size=16)
+
+
+def test_changed_data_is_refused_by_name_but_moved_data_is_not(dataset, path, processor, tmp_path):
+    loader = make_dataloader(dataset, batch_size=4)
+    next(iter(loader))
+    state = loader.state_dict()
+
+    def resume(file=path, strict=True, seed=0, **keys):
+        resumed = make_dataloader(PromptDataset(file, processor, keys), batch_size=4, seed=seed)
+        resumed.load_state_dict(state, strict=strict)
+        return resumed
+
+    assert len(list(resume(shutil.copy(path, tmp_path / "moved.parquet"), max_prompt_length=99))) == 2
+    with pytest.raises(ConfigError, match="seed was 0 and is now 1"):
+        resume(seed=1)
+    with pytest.raises(ConfigError, match="lengths differ; min_pixels was None and is now 9000"):
+        resume(min_pixels=9000)
+    write_parquet(path, ROWS[:13])
+    with pytest.raises(ConfigError, match=r"train.parquet: its content has changed \(14 rows then, 13 now"):
+        resume()
+    assert len(list(resume(strict=False))) == 2
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts handles through /proc")
+def test_file_handles_stay_flat_over_ten_epochs_whatever_is_kept(dataset):
+    loader, kept, handles = make_dataloader(dataset, batch_size=4, num_workers=2), [], []
+    for _ in range(10):
+        kept += loader
+        handles.append(len(os.listdir("/proc/self/fd")))
+    assert max(handles[1:]) <= handles[0] + 4  # a queue's feeder thread may still be closing its pipe

@@ -1,0 +1,120 @@
+import json
+import pickle
+import textwrap
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from rldata import ConfigError, PromptDataset, RLDataError, RowError, make_dataloader
+from rldata.dataset.custom import open_dataset
+from tests import reference
+from tests.rows import make_dataset, png, verl_row, write_jsonl, write_parquet
+
+SHOUTING = """
+    from rldata import PromptDataset
+
+    class Shouting(PromptDataset):
+        def edit_row(self, row):
+            row["prompt"][0]["content"] += "{}"
+            return row
+"""
+
+
+def answers(samples):
+    return [sample.record.ground_truth for sample in samples]
+
+
+def test_a_missing_column_none_and_an_empty_list_all_mean_no_media(processor, tmp_path):
+    row = verl_row("Hi")
+    with pytest.raises((IndexError, ValueError, RuntimeError)):  # the crash that users meet
+        processor(text=[reference.rendered(processor, row)], images=[[]], return_tensors="pt")["pixel_values"][0]
+    bare = {key: value for key, value in row.items() if key not in ("images", "videos")}
+    files = [
+        write_parquet(tmp_path / "bare.parquet", [bare]),
+        write_parquet(tmp_path / "mixed.parquet", [row, row | {"images": None}, verl_row("<image>", [png(9, 9)])]),
+        write_jsonl(tmp_path / "rows.jsonl", [bare, row, row | {"images": None, "videos": None}]),
+    ]
+    samples = list(PromptDataset(files, processor))
+    assert samples.pop(3).images[0].dtype == torch.uint8 and len(samples) == 6
+    for sample in samples:
+        assert sample.images is None and sample.videos is None
+        assert sample.input_ids.tolist() == reference.processed(processor, [row])["input_ids"][0].tolist()
+        assert torch.equal(sample.position_ids, torch.arange(len(sample)).expand(4, -1))
+
+
+def test_overlong_rows_are_filtered_at_the_exact_length_and_counted(processor, tmp_path, caplog):
+    rows = [verl_row("<image>" + "x" * count, [png(56, 84)], answer=str(count)) for count in range(5)]
+    limit = reference.processed(processor, [rows[2]])["input_ids"].shape[1]
+    assert answers(make_dataset(processor, rows, tmp_path, max_prompt_length=limit)) == ["0", "1", "2"]
+    assert "Left out 2 of 5 rows" in caplog.text
+    with pytest.raises(RLDataError, match=rf"5 over data.max_prompt_length=3 \(the shortest has {limit - 2} tokens"):
+        make_dataset(processor, rows, tmp_path, max_prompt_length=3)
+
+
+def test_opening_lists_every_bad_row_and_drop_writes_them_down(processor, tmp_path, caplog):
+    rows = [verl_row("Fine"), verl_row("<image><image>", [png(9, 9)]), verl_row("<image>", [b"not a picture"])]
+    path = write_parquet(tmp_path / "train.parquet", rows)
+    with pytest.raises(RowError, match=r"(?s)2 bad rows.*train.parquet, row 1: .*train.parquet, row 2: ") as raised:
+        PromptDataset(path, processor)
+    assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
+    dataset = PromptDataset(path, processor, {"on_bad_row": "drop"})
+    listed = (dataset.cache.folder / dataset.dropped_list).read_text().splitlines()
+    assert len(dataset) == 1 and [json.loads(line)["row"] for line in listed] == [1, 2]
+    assert "Dropped 2 bad rows" in caplog.text
+    with pytest.raises(RLDataError, match=r"No rows are left.*2 bad"):
+        make_dataset(processor, rows[1:], tmp_path, on_bad_row="drop")
+
+
+def test_a_file_that_fails_only_when_decoded_follows_the_same_setting(processor, tmp_path):
+    rows = [verl_row("<image>", [png(60, 60, number)], answer=str(number)) for number in range(4)]
+    rows[3]["images"][0]["bytes"] = png(60, 60)[:500]
+    path = write_parquet(tmp_path / "train.parquet", rows)
+    with pytest.raises(RowError, match=r"^\S*train.parquet, row 3: ") as raised:
+        list(make_dataloader(PromptDataset(path, processor), batch_size=2, num_workers=1))
+    assert raised.value.origin.row == 3 and "Traceback" not in str(raised.value)
+    dataset = PromptDataset(path, processor, {"on_bad_row": "drop"})
+    for workers in (0, 2):
+        loader = make_dataloader(dataset, batch_size=2, shuffle=False, num_workers=workers)
+        assert [answers(batch.samples) for batch in loader] == [["0", "1"], ["2", "0"]]
+    assert len((dataset.cache.folder / dataset.dropped_list).read_text().splitlines()) == 1
+
+
+def test_unknown_keys_are_refused_with_the_nearest(processor, tmp_path):
+    with pytest.raises(ConfigError, match='data.max_pixel: unknown key. Did you mean "max_pixels"'):
+        make_dataset(processor, [verl_row("Hi")], tmp_path, max_pixel=5)
+
+
+def test_max_samples_takes_the_first_rows_or_a_seeded_choice(processor, tmp_path):
+    rows = [verl_row("Hi", answer=str(number)) for number in range(200)] + [verl_row("<image>", [b"bad"])]
+    assert answers(make_dataset(processor, rows, tmp_path, max_samples=2, shuffle=False)) == ["0", "1"]
+    first, again, other = (answers(make_dataset(processor, rows, tmp_path, max_samples=5, seed=s)) for s in (1, 1, 2))
+    assert first == again != other and len(set(first)) == 5
+
+
+def test_custom_cls_edits_rows_and_works_in_forked_and_spawned_workers(processor, tmp_path):
+    path = write_parquet(tmp_path / "rows.parquet", [verl_row("Hi"), verl_row("<image>Hi", [png(60, 90)])])
+    plugin = tmp_path / "mine.py"
+    config = {"custom_cls": {"path": plugin, "name": "Shouting"}}
+    for marks in ("!", "!!!"):  # the index follows the subclass's code
+        plugin.write_text(textwrap.dedent(SHOUTING).format(marks))
+        dataset = open_dataset(path, processor, config)
+        assert dataset[0].record.messages[0].text == "Hi" + marks
+        assert dataset.lengths.tolist() == [len(sample) for sample in dataset]
+    assert pickle.loads(pickle.dumps(dataset))[0].prompt_ids == dataset[0].prompt_ids
+    for context in ("fork", "spawn"):
+        loader = DataLoader(dataset, batch_size=2, collate_fn=list, num_workers=1, multiprocessing_context=context)
+        (samples,) = loader
+        assert [sample.prompt_ids for sample in samples] == [sample.prompt_ids for sample in dataset]
+        assert torch.equal(samples[1].media[0], dataset[1].media[0])
+    with pytest.raises(ConfigError, match='Did you mean "Shouting"'):
+        open_dataset(path, processor, {"custom_cls": {"path": plugin, "name": "Shoutin"}})
+
+
+def test_a_failing_edit_row_names_the_row(processor, tmp_path):
+    class Careless(PromptDataset):
+        def edit_row(self, row):
+            return row | {"prompt": row["question"]}
+
+    with pytest.raises(RowError, match="line 1: Careless.edit_row raised KeyError: 'question'"):
+        Careless(write_jsonl(tmp_path / "rows.jsonl", [verl_row("Hi")]), processor)

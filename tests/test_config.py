@@ -1,0 +1,107 @@
+import pickle
+import re
+from pathlib import Path
+
+import pytest
+from omegaconf import OmegaConf
+from pydantic import BaseModel
+
+from rldata import ConfigError, RLDataError, RowError
+from rldata.config import Config, DataConfig, load_config
+from rldata.errors import Origin
+
+YAML = """\
+model:
+  path: my-model
+data:
+  train_files: [a.parquet, b.jsonl]
+  max_prompt_length: 512
+actor:
+  lr: 1e-5
+trainer:
+"""
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "run.yaml").write_text(YAML)
+    return tmp_path / "run.yaml"
+
+
+def test_overrides_win_over_the_file(path):
+    config = load_config(path, ["data.max_prompt_length=64", "+data.max_pixels=9000", "data.train_files.1=c.json"])
+    assert (config.data.max_prompt_length, config.data.max_pixels, config.actor.lr) == (64, 9000, 1e-5)
+    assert [source.path for source in config.data.train_files] == ["a.parquet", "c.json"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_is_the_same_config(path, encoding):
+    clean = load_config(path)
+    path.write_bytes(YAML.replace("\n", "\r\n").encode(encoding))
+    assert load_config(path) == clean
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("data.max_promt_length=1", 'data.max_promt_length: unknown key. Did you mean "max_prompt_length"'),
+        ("dta.seed=1", 'dta: unknown key. Did you mean "data"'),
+        ("data.truncation=both", "data.truncation: .*'left'.*but it is 'both'"),
+        ("data.max_prompt_length=true", "data.max_prompt_length: .*true or false"),
+        ("actor.lr=nan", "actor.lr: "),
+        ("data.train_files=[{path: a, wieght: 1}]", 'data.train_files.0.wieght: unknown key. Did you mean "weight"'),
+        ("model=null", "model.path: this key is required"),
+        ("data.seed=${nowhere}", "data.seed: "),
+        ("data.seed", "section.key=value"),
+        ("data.seed=[1", "Cannot apply"),
+    ],
+)
+def test_a_mistake_names_its_key(path, override, message):
+    with pytest.raises(ConfigError, match=message):
+        load_config(path, [override])
+
+
+@pytest.mark.parametrize(
+    "content", [b"model: [", b"- a list", b"model:\n\tpath: x", b"a: 1\na: 2", b"caf\xe9: 1", b"7"]
+)
+def test_a_file_that_is_no_config_is_named(path, content):
+    path.write_bytes(content)
+    with pytest.raises(ConfigError, match=r"run\.yaml"):
+        load_config(path)
+
+
+def test_a_sources_own_keys_win_and_omegaconf_nodes_are_taken():
+    node = OmegaConf.create({"prompt_key": "q", "train_files": ["a", {"path": "b", "prompt_key": "problem"}]})
+    data = DataConfig.parse(node)
+    assert [source.with_defaults(data).prompt_key for source in data.train_files] == ["q", "problem"]
+
+
+def test_errors_pickle_whole():
+    row = RowError("it is empty", "Fill it", "empty", Origin("a.jsonl", 2, 4))
+    assert str(row) == "a.jsonl, line 4: it is empty.\nFill it, or set data.on_bad_row=drop."
+    for error in (row, ConfigError("no"), RLDataError("no")):
+        copy = pickle.loads(pickle.dumps(error))
+        assert isinstance(copy, RLDataError) and (type(copy), str(copy), vars(copy)) == (
+            type(error),
+            str(error),
+            vars(error),
+        )
+
+
+def defaults_of(section, prefix=""):
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            yield from defaults_of(field.annotation, f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def test_the_manual_gives_every_key_with_its_default():
+    page = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
+    documented = dict(re.findall(r"^\| `([\w.]+)` \| (.*?) \|", page, re.MULTILINE))
+    fields = dict(defaults_of(Config))
+    assert documented.keys() == fields.keys()
+    for key, field in fields.items():
+        if not field.is_required() and field.default_factory is None:
+            written = OmegaConf.create(f"value: {documented[key].strip('`')}").value
+            assert written == (list(field.default) if isinstance(field.default, tuple) else field.default), key
