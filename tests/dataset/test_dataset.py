@@ -81,7 +81,7 @@ def test_a_file_that_fails_only_when_decoded_follows_the_same_setting(processor,
 
 
 def test_unknown_keys_are_refused_with_the_nearest(processor, tmp_path):
-    with pytest.raises(ConfigError, match='data.max_pixel: unknown key. Did you mean "max_pixels"'):
+    with pytest.raises(ConfigError, match=r'data\.max_pixel: unknown key\. Did you mean "max_pixels"'):
         make_dataset(processor, [verl_row("Hi")], tmp_path, max_pixel=5)
 
 
@@ -116,5 +116,5 @@ def test_a_failing_edit_row_names_the_row(processor, tmp_path):
         def edit_row(self, row):
             return row | {"prompt": row["question"]}
 
-    with pytest.raises(RowError, match="line 1: Careless.edit_row raised KeyError: 'question'"):
+    with pytest.raises(RowError, match=r"line 1: Careless\.edit_row raised KeyError: 'question'"):
         Careless(write_jsonl(tmp_path / "rows.jsonl", [verl_row("Hi")]), processor)
