@@ -34,7 +34,8 @@ def check_actor(family: Family, config: ActorConfig, world_size: int = 1) -> Non
         )
     if config.freeze_vision_tower and not family.has_vision:
         raise ConfigError("actor.freeze_vision_tower is set, but this model has no vision tower. Remove the key.")
-    if world_size > 1 and getattr(family.model_config.get_text_config(), "cross_attention_layers", None):
+    text_config = getattr(family.model_config, "text_config", None)
+    if world_size > 1 and getattr(text_config, "cross_attention_layers", None):
         raise ConfigError(
             "This model skips its cross-attention layers on text-only batches, which would leave the other ranks "
             "waiting. Train it in one process."
@@ -152,13 +153,17 @@ class Actor:
 
     def _step(self) -> float:
         """Parameters with no gradient, such as the tower's after an all-text mini-batch, are left alone."""
-        norm = _whole(torch.nn.utils.clip_grad_norm_(self.trainable, self.config.grad_clip)).item()
+        shards = [_shard(parameter.grad) for parameter in self.trainable if parameter.grad is not None]
+        norm = math.hypot(*self.ranks.gather(torch.nn.utils.get_total_norm(shards).item()))
         if not math.isfinite(norm):
             self.optimizer.zero_grad()
             raise RLDataError(
                 f"The gradient's norm is {norm}, so this update was not applied. Check the weights and the rewards "
                 "for extreme values; a lower actor.lr, or model.dtype=float32, may help."
             )
+        if norm > self.config.grad_clip:
+            for shard in shards:
+                shard.mul_(self.config.grad_clip / norm)
         self.optimizer.step()
         self.optimizer.zero_grad()
         return norm
@@ -171,6 +176,10 @@ def _advantages(group: Group) -> list[float]:
             f"but the rewards are {group.rewards}."
         )
     return advantages(group.rewards)
+
+
+def _shard(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def _whole(tensor: Tensor) -> Tensor:
