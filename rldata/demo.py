@@ -30,7 +30,8 @@ logger = logging.getLogger(__name__)
 COLOURS = {"red": (220, 40, 40), "green": (40, 180, 60), "blue": (40, 70, 220), "yellow": (235, 215, 40)}
 THINGS = ("cup", "hat", "car", "box", "pen", "door", "boat", "sock", "kite", "lamp", "bag", "ball")
 WORDS = (*COLOURS, *THINGS, "The ", " is ", "What colour is it?")
-STEPS, WARM_UP_STEPS, HELD_OUT = 150, 20, 200
+STEPS, WARM_UP_STEPS = 120, 20
+TRAINED_ON, HELD_OUT = 900, 200  # image rows; training has a third as many text rows
 MARKER = ".rldata-demo"
 ENTRIES = (MARKER, "model", "train.parquet", "val.parquet", "val_shuffled.parquet", "config.yaml", "run")
 
@@ -67,7 +68,7 @@ def prepare(root: Path) -> Config:
     else:
         logger.info("Writing a tiny random Qwen2.5-VL, mixed text and image rows, and a config to %s.", root)
         write_data(root)
-        write_tiny_model(root / "model", words=WORDS, initializer_range=0.02)
+        write_tiny_model(root / "model", words=WORDS)
         warm_up(Config.parse(settings(str(root))))
         escaped = str(root).replace("${", "\\${")  # OmegaConf would interpolate it
         config_file.write_text(yaml.safe_dump(settings(escaped), sort_keys=False), encoding="utf-8")  # last of all
@@ -87,7 +88,7 @@ def settings(root: str) -> dict[str, Any]:
         "rollout": {"n": 8},
         "reward": {"name": "exact_match"},
         "actor": {"lr": 1e-3, "entropy_coeff": 0.05},
-        "trainer": {"total_training_steps": STEPS, "test_freq": 50, "output_dir": f"{root}/run"},
+        "trainer": {"total_training_steps": STEPS, "test_freq": 40, "output_dir": f"{root}/run"},
     }
 
 
@@ -96,7 +97,8 @@ def write_data(root: Path) -> None:
     facts = [(thing, colour) for thing in THINGS for colour in colours]
     unseen = [(thing, colours[index % len(colours)]) for index, thing in enumerate(THINGS)]
     seen = [fact for fact in facts if fact not in unseen]
-    rows = [image_row(rng.choice(colours), rng) for _ in range(900)] + [text_row(*rng.choice(seen)) for _ in range(300)]
+    rows = [image_row(rng.choice(colours), rng) for _ in range(TRAINED_ON)]
+    rows += [text_row(*rng.choice(seen)) for _ in range(TRAINED_ON // 3)]
     pictures = [image_row(colours[index % len(colours)], rng) for index in range(HELD_OUT)]
     others = rng.sample(pictures, len(pictures))
     mixed_up = [row | {"images": other["images"]} for row, other in zip(pictures, others, strict=True)]
@@ -138,7 +140,7 @@ def warm_up(config: Config) -> None:
     task, rng = open_task(config), random.Random(0)
     model, tokenizer = load_model(config.model.path, task.family), task.family.tokenizer
     answers = [Response.sampled([*tokenizer.encode(colour), tokenizer.eos_token_id]) for colour in COLOURS]
-    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
     for _ in range(WARM_UP_STEPS):
         samples = [task.train.sample(index) for index in rng.sample(range(len(task.train)), 16)]
         batch = Batch.of(samples, task.family).with_responses(answers * 4)

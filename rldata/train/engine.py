@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import torch
+from transformers import GenerationConfig
 
+from rldata.families.family import Family
 from rldata.families.plan import Sample
 
 
@@ -23,3 +25,12 @@ class Engine(Protocol):
 
     def load_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
         """Take the policy's whole state dict. Every rank calls this, before the first step and after each update."""
+
+
+def stop_ids(model_path: str, family: Family) -> list[int]:
+    """The tokens that end a response: the one thing that is taken from a checkpoint's generation config."""
+    try:
+        ends = GenerationConfig.from_pretrained(model_path).eos_token_id
+    except OSError:  # that file is optional
+        ends = GenerationConfig.from_model_config(family.model_config).eos_token_id
+    return sorted({*(ends if isinstance(ends, list) else [ends]), family.tokenizer.eos_token_id} - {None})

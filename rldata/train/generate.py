@@ -9,7 +9,7 @@ from rldata.batching.collate import Batch
 from rldata.batching.keys import RULES, pad_tokens
 from rldata.config import RolloutConfig
 from rldata.families.family import Family
-from rldata.train.engine import Request
+from rldata.train.engine import Request, stop_ids
 
 # The keys with a value for each token, and the axis along which the tokens lie. The batch is the axis before it.
 TOKEN_AXES = {key: 1 for key, rule in RULES.items() if rule is pad_tokens}
@@ -21,10 +21,9 @@ class TransformersEngine:
 
     def __init__(self, model: PreTrainedModel, family: Family, settings: RolloutConfig) -> None:
         self.model, self.family, self.settings = model.eval().requires_grad_(False), family, settings
-        ends = model.generation_config.eos_token_id
-        self.end_ids = {*(ends if isinstance(ends, list) else [ends]), family.tokenizer.eos_token_id} - {None}
+        self.stop_ids = stop_ids(model.name_or_path, family)
         # `generate` fills every setting that its caller leaves out from this object: top_k=1, a repetition penalty...
-        model.generation_config = GenerationConfig(eos_token_id=sorted(self.end_ids), pad_token_id=family.pad_token_id)
+        model.generation_config = GenerationConfig(eos_token_id=self.stop_ids, pad_token_id=family.pad_token_id)
 
     def load_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
         for name, tensor in self.model.state_dict(keep_vars=True).items():
@@ -69,7 +68,7 @@ class TransformersEngine:
         return {key: inputs[key].index_select(axis - 1, rows) for key, axis in axes.items()} | {"cache": cache}
 
     def _up_to_end(self, ids: list[int]) -> list[int]:
-        return next((ids[: place + 1] for place, token in enumerate(ids) if token in self.end_ids), ids)
+        return next((ids[: place + 1] for place, token in enumerate(ids) if token in self.stop_ids), ids)
 
 
 class Sampler:

@@ -22,6 +22,7 @@ from rldata.train.metrics import Stopwatch
 from rldata.train.output import claimed, resume, save_final_model
 from rldata.train.policy import load_model
 from rldata.train.task import Task, open_task
+from rldata.train.vllm_engine import VllmEngine
 
 logger = logging.getLogger(__name__)
 
@@ -108,8 +109,6 @@ def compute_dtype(config: Config, device: torch.device) -> torch.dtype:
 
 def make_engine(config: Config, family: Family, ranks: Ranks) -> Engine:
     if config.rollout.engine == "vllm":
-        from rldata.train.vllm_engine import VllmEngine
-
         return VllmEngine(config, family, ranks)
     model = load_model(config.model.path, family, compute_dtype(config, ranks.device))
     return TransformersEngine(model.to(ranks.device), family, config.rollout)

@@ -13,6 +13,7 @@ from rldata.dataset.dataset import PromptDataset
 from rldata.errors import ConfigError
 from rldata.families.family import Family
 from rldata.families.table import load_processor
+from rldata.train import vllm_engine
 from rldata.train.rollout import check_tools
 from rldata.train.score import Scorer
 from rldata.train.tools import Toolbox
@@ -54,6 +55,8 @@ def open_task(config: Config) -> Task:
     _check_source_names(config.reward, {name for dataset in datasets for name in dataset.index.sources})
     for dataset in datasets:
         _check_answers(config.reward, dataset)
+        if config.rollout.engine == "vllm":
+            vllm_engine.check_rows(dataset)
     if config.rollout.n == 1:
         logger.warning("rollout.n is 1, so a response has none to be compared with: its advantage is its reward.")
     return Task(train, val, toolbox, scorer)
