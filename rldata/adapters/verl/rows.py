@@ -1,0 +1,171 @@
+"""What the two verl datasets share: verl's constructor, its columns, and prompts that it can render again."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from rldata.adapters.verl import config as verl_config
+from rldata.config.section import plain
+from rldata.dataset.dataset import PromptRows
+from rldata.dataset.order import Order
+from rldata.errors import ConfigError, RowError
+from rldata.families.chat import Tools, _with_tools_as_text
+from rldata.families.encode import BREAK
+from rldata.records.record import Record
+from rldata.records.values import from_json_text
+
+logger = logging.getLogger(__name__)
+
+Row = dict[str, Any]
+
+ZERO_WIDTH_SPACE = "\u200b"
+# Columns of these names would overwrite verl's own fields, or clash with the arguments of its agent loop.
+RESERVED = frozenset(
+    """
+    attention_mask dummy_tensor extra_fields full_prompts global_steps input_ids loss_mask metrics multi_modal_data
+    multi_modal_inputs num_turns output position_ids prompts raw_prompt raw_prompt_ids response_mask responses
+    rm_scores sampling_params self session_id trace trajectory uid validate
+    """.split()  # noqa: SIM905
+)
+
+
+def wrong_class(verl_renders: bool) -> ConfigError:
+    version, name = ("0.7 and later", "RLHFChatDataset") if verl_renders else ("0.6", "RLHFDataset")
+    return ConfigError(f"verl {version} needs {name}. Set data.custom_cls.name={name}, or derive your class from it.")
+
+
+class VerlRows(PromptRows[Row]):
+    """`dataset[i]` is the row at `epoch[i]`: verl brings its own sampler, so weights act through the index."""
+
+    gives_messages: ClassVar[bool]  # the rows of verl 0.7 and later
+
+    def __init__(
+        self, data_files: Any, tokenizer: Any, config: Any, processor: Any = None, max_samples: int = -1
+    ) -> None:
+        self.tokenizer, self.processor, self.config = tokenizer, processor, config
+        node = plain(config) or {}
+        verl_config.check_keys(node)
+        stock = getattr(sys.modules.get("verl.utils.dataset.rl_dataset"), "RLHFDataset", None)
+        built_by_verl = stock and (node.get("custom_cls") or {}).get("path")
+        if built_by_verl and hasattr(stock, "process_vision_info") != self.gives_messages:
+            raise wrong_class(not self.gives_messages)
+        settings = verl_config.settings_of(node | ({"max_samples": max_samples} if (max_samples or 0) > 0 else {}))
+        self._tools = verl_config.tool_schemas(node)
+        self._needs_tools_kwargs = node.get("need_tools_kwargs", False)
+        self._rendered_again = self.gives_messages or settings.return_raw_chat
+
+        reader = verl_config.with_options(processor or tokenizer, node.get("mm_processor_kwargs"))
+        try:
+            super().__init__(data_files, reader, settings)
+        except ConfigError as unclear:  # where a layout has two readings, verl's default columns may settle it
+            named = {key: name for key, name in verl_config.DEFAULT_COLUMNS.items() if node.get(key) == name}
+            try:
+                super().__init__(data_files, reader, settings.model_copy(update=named))
+            except ConfigError:
+                raise unclear from unclear.__cause__
+
+        # verl reads these two columns itself, and fails on a None.
+        fillers = {"agent_name": verl_config.default_agent(config), "priority": 0}
+        self._blank = {name: fillers.get(name) for name in self.index.columns if name not in RESERVED}
+        if moved := sorted(RESERVED & self.index.columns.keys()):
+            logger.warning("verl has its own use for the names %s, so those columns go into extra_info.", moved)
+        # An epoch is whole batches, so small ones keep it short; a thousand or so are quick to work out.
+        order = Order(self, len(self.rows) // 1000 + 1, self.settings.shuffle, self.settings.seed)
+        self.epoch = order.epoch(0) if order.members else np.arange(len(self.rows))
+
+    def __len__(self) -> int:
+        return len(self.epoch)
+
+    def split(self, num_splits: int) -> list[VerlRows]:
+        """Equal runs of rows; as in verl, the remainder is left out."""
+        if not 0 < num_splits <= len(self):
+            raise ValueError(f"Cannot split {len(self)} rows into {num_splits} parts.")
+        if remainder := len(self) % num_splits:
+            logger.warning("Splitting into %d equal parts leaves out the last %d rows.", num_splits, remainder)
+        parts = [copy.copy(self) for _ in range(num_splits)]
+        for part, epoch in zip(parts, np.split(self.epoch[: len(self) - remainder], num_splits), strict=True):
+            part.epoch = epoch
+        return parts
+
+    def resume_dataset_state(self) -> None:
+        """verl's own dataset must reload its files after unpickling. This one maps them again by itself."""
+
+    def adapt(self, record: Record) -> Record:
+        given = self._tools_given_to(record)
+        own = tuple(tool for tool in record.tools if tool not in given)
+        record = replace(record, tools=(*given, *own))
+        if not self._rendered_again:
+            return record
+        if (
+            own and self.family.chat.conversation(record)[1]
+        ):  # the template would show them, but verl passes only its own
+            record = replace(record, messages=_with_tools_as_text(record.messages, own), tools=given)
+        # verl's tokenizer would take a typed <|im_end|> for the real one. An invisible space keeps it text.
+        encoder = self.family.encoder
+        messages = tuple(
+            replace(
+                message,
+                parts=tuple(map(_spaced, encoder.escape_parts(message.parts))),
+                extra=_spaced(encoder.escape(message.extra)),
+            )
+            for message in record.messages
+        )
+        return replace(record, messages=messages, tools=tuple(_spaced(encoder.escape(record.tools))))
+
+    def columns_of(self, record: Record) -> Row:
+        """The keys that rows of both shapes have, whatever the file's layout."""
+        columns = {name: value for name, value in record.columns.items() if value is not None}
+        info = {name: columns.pop(name) for name in sorted(RESERVED & columns.keys())} | record.extra_info
+        reward = columns.get("reward_model")
+        with suppress(RowError):  # text that is not JSON holds no fields to keep
+            reward = from_json_text(reward, "reward_model")
+        row = self._blank | {name: value for name, value in columns.items() if name in self._blank}
+        row |= {
+            "data_source": record.data_source,
+            "reward_model": (reward if isinstance(reward, dict) else {"style": "rule"})
+            | {"ground_truth": record.ground_truth},
+            "extra_info": info,
+            "index": 0 if info.get("index") is None else info["index"],
+            "tools_kwargs": info.get("tools_kwargs") or {},
+            "interaction_kwargs": info.get("interaction_kwargs") or {},
+        }
+        if info.get("need_tools_kwargs", self._needs_tools_kwargs) and not row["tools_kwargs"]:
+            logger.warning("%s: need_tools_kwargs is set, but extra_info has no tools_kwargs.", record.origin)
+        return row
+
+    def messages_of(self, record: Record, media_parts: Iterable[Row], typed: bool) -> list[Row]:
+        """`raw_prompt`. Content is a list of parts if `typed`, or if the template may need that; else a string."""
+        typed = typed or (self.family.has_vision and not self.family.packs)
+        media = iter(media_parts)
+        messages = []
+        for message in self.family.chat.conversation(record)[0]:
+            parts = [{"type": "text", "text": part} if isinstance(part, str) else next(media) for part in message.parts]
+            messages.append({"role": message.role, "content": parts if typed else message.text, **message.extra})
+        return messages
+
+    def _tools_given_to(self, record: Record) -> Tools:
+        if not self._tools or record.columns.get("agent_name") == verl_config.SINGLE_TURN:
+            return ()
+        by_name = {tool["function"]["name"]: tool for tool in self._tools}
+        chosen = record.extra_info.get("tool_selection") or by_name
+        return tuple(by_name[name] for name in chosen if name in by_name)
+
+    def _edit_probe(self, first: int, rows: int) -> list[Any]:
+        """The index key also needs what `adapt` depends on."""
+        return [*super()._edit_probe(first, rows), self._tools, self._rendered_again]
+
+
+def _spaced(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_spaced(key): _spaced(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_spaced(item) for item in value]
+    return value.replace(BREAK, ZERO_WIDTH_SPACE) if isinstance(value, str) else value

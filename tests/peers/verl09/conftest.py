@@ -1,0 +1,1 @@
+from tests.peers.verl_setup import _offline_datasets  # noqa: F401
