@@ -5,6 +5,7 @@ verl 0.6 loads this file by its path, and the maths checker runs it as a script,
 
 import atexit
 import json
+import logging
 import os
 import re
 import signal
@@ -15,6 +16,8 @@ import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
+
+logger = logging.getLogger(__name__)
 
 MATH_CPU_SECONDS = 5.0
 
@@ -48,7 +51,7 @@ def multiple_choice(
 def math(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None, **kwargs: Any) -> float:
     """math-verify finds the answer equal to the ground truth within MATH_CPU_SECONDS."""
     truths, answer = accepted_answers(ground_truth), final_answer(solution_str)
-    return float(answer in truths or (answer != "" and _checker.equal(truths, answer)))
+    return float(_canonical(answer) in map(_canonical, truths) or (answer != "" and _checker.equal(truths, answer)))
 
 
 BUILT_IN: dict[str, Callable[..., float]] = {
@@ -167,13 +170,12 @@ class _Checker:
                 self.stop()  # or a late reply would be taken for the next answer's
                 raise
             if not reply:
+                logger.warning("Comparing %.80r with %.80r took too long, so it scores 0.", answer, truths)
                 self.stop()
             return reply == b"1"
 
 
 def _serve() -> None:
-    import logging
-
     from math_verify import parse, verify
 
     def read(text: str) -> Any:

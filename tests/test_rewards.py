@@ -130,6 +130,7 @@ def test_a_truth_that_is_no_letter_is_an_error(truth):
         ("\\boxed{48^\\circ}", 48, 1),
         ("\\boxed{1+x}", "x + 1", 1),
         ("\\boxed{4.0}", [3, 4], 1),
+        ("<answer>Yes.</answer>", "yes", 1),
         ("\\boxed{3, 4}", 4, 0),
         ("<answer>3 or 4</answer>", 4, 0),
         ("\\boxed{4} \\boxed{3}", 4, 0),
@@ -150,12 +151,13 @@ def test_a_missing_truth_is_an_error_even_for_an_empty_response(name, truth):
         BUILT_IN[name]("any", "", truth)
 
 
-def test_threads_get_their_own_verdicts_and_an_endless_answer_scores_zero(monkeypatch):
+def test_threads_get_their_own_verdicts_and_an_endless_answer_scores_zero(monkeypatch, caplog):
     monkeypatch.setattr(rewards, "MATH_CPU_SECONDS", 1.0)
     cases = [(f"\\boxed{{\\frac{{{2 * n}}}{{2}}}}", n + n % 2) for n in range(12)]
     cases[5] = ("\\boxed{9^{9^{9^{9}}} + 1}", 5)
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda case: math("any", *case), cases)) == [1, 0] * 6
+    assert any("9^{9" in message and "took too long" in message for message in caplog.messages)
 
 
 def test_a_forked_process_does_not_share_the_checker():
@@ -185,7 +187,7 @@ def test_published_answers_score_one_and_their_neighbours_zero(shared):
     for line in (shared / "data/gsm8k/test.jsonl").read_text().splitlines()[:60]:
         solution = json.loads(line)["answer"]
         value = int(solution.split("#### ")[1].replace(",", ""))
-        assert [math("gsm8k", f"\\boxed{{{value + off}.0}}", solution) for off in (0, 1)] == [1, 0]
+        assert [math("gsm8k", f"\\boxed{{{2 * (value + off)}/2}}", solution) for off in (0, 1)] == [1, 0]
     for path in shared.glob("data/geometry3k/*/data.json"):
         item = json.loads(path.read_text())
         truth = item["choices"]["ABCD".index(item["answer"])]
