@@ -2,7 +2,7 @@
 
 python -m benchmarks.video [CLIP]
 
-Without CLIP, it first encodes ten minutes of 320x240 H.264 at 30 fps, with x264's usual 250 frames between keyframes.
+Without CLIP, it first writes ten minutes of 320x240 H.264 at 30 fps, with x264's usual 250 frames between keyframes.
 Times are CPU seconds on one thread. The full decode converts no frame to RGB, which favours it.
 """
 
@@ -14,23 +14,27 @@ from pathlib import Path
 import av
 import numpy as np
 import torch
-from tqdm import trange
 
 from rldata.media.refs import VideoRef
 from rldata.media.video import decode_video, probe_video, select_frames
 
-SECONDS, FPS, HEIGHT, WIDTH, TAKEN = 600, 30, 240, 320, 16
+SECONDS, FPS, HEIGHT, WIDTH, INTERVAL, TAKEN = 600, 30, 240, 320, 250, 16
 
 
 def write_pan(path: Path) -> None:
-    """A camera that pans over coloured blocks."""
-    blocks = np.random.default_rng(0).integers(16, 236, (HEIGHT * 3 // 16, WIDTH // 8), np.uint8)
-    planes = blocks.repeat(8, axis=0).repeat(8, axis=1)
+    """A camera that pans over coloured blocks. One keyframe interval is encoded, and its packets are repeated."""
+    blocks = np.random.default_rng(0).integers(16, 236, (HEIGHT * 3 // 48, WIDTH // 32), np.uint8)
+    planes = blocks.repeat(24, axis=0).repeat(32, axis=1)
+    pictures = (av.VideoFrame.from_ndarray(np.roll(planes, 2 * x, axis=1), format="yuv420p") for x in range(INTERVAL))
     with av.open(str(path), "w") as container:
-        stream = container.add_stream("libx264", FPS, {"preset": "superfast"}, height=HEIGHT, width=WIDTH)
-        for index in trange(SECONDS * FPS, desc="encoding", disable=None):
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.roll(planes, index, axis=1), format="yuv420p")))
-        container.mux(stream.encode())
+        stream = container.add_stream("libx264", FPS, {"sc_threshold": "0"}, height=HEIGHT, width=WIDTH)
+        packets = [packet for picture in [*pictures, None] for packet in stream.encode(picture)]
+        for start in range(0, SECONDS * FPS, INTERVAL):
+            for packet in packets:
+                copy = av.Packet(bytes(packet))
+                copy.stream, copy.time_base, copy.is_keyframe = stream, packet.time_base, packet.is_keyframe
+                copy.pts, copy.dts, copy.duration = packet.pts + start, packet.dts + start, 1
+                container.mux(copy)
 
 
 def compare(path: Path) -> None:

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import av
 import numpy as np
+import pytest
 
-CODECS = {".webm": "libvpx-vp9", ".avi": "mpeg4", ".gif": "gif", ".mpg": "mpeg2video"}  # else H.264
+CODECS = {".webm": "libvpx-vp9", ".avi": "mpeg4", ".gif": "gif"}  # else H.264
 SIDE = 4  # a frame is 4x4 black or white cells: the 16 bits of its index
 
 
@@ -50,6 +51,8 @@ def write_clip(
         stream.height, stream.width, stream.pix_fmt = height, width, "rgb8" if codec == "gif" else "yuv420p"
         tick = stream.codec_context.time_base = 1 / rate if times is None else Fraction(1, 1000)
         if rotation or mirror:
+            if not hasattr(stream, "set_display_rotation"):
+                pytest.skip("writing a rotation needs PyAV 18")
             stream.set_display_rotation(rotation, hflip=mirror)
         for index in range(frames):
             frame = av.VideoFrame.from_ndarray(frame_of(index, height, width), format="rgb24")

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from fractions import Fraction
-from typing import BinaryIO
+from typing import BinaryIO, TypeAlias
 
 import av
 import numpy as np
@@ -23,11 +23,13 @@ from rldata.media.refs import FileSource, Size
 from rldata.media.rotation import rotation_of, turn_of
 
 # Containers that hold their own data. A playlist or a concat script would make FFmpeg open other files and hosts.
-CONTAINER_OPTIONS = {"format_whitelist": "mov,matroska,avi,gif,mpegts,flv", "protocol_whitelist": "none"}
+CONTAINER_OPTIONS = {"format_whitelist": "mov,matroska,avi,gif", "protocol_whitelist": "none"}
 # One thread, because the loader's workers already fill the cores.
 DECODER_OPTIONS = {"max_pixels": str(MAX_FRAME_PIXELS), "threads": "1"}
 MAX_B_FRAMES = 16  # in a row
 ROUNDING = 0.001  # seconds; Matroska rounds times to this
+
+Packets: TypeAlias = "Iterator[av.Packet[av.VideoStream]]"
 
 
 @contextmanager
@@ -132,14 +134,27 @@ class Clip:
         # Times behind one keyframe share a pass, so the cost never grows past that of the whole clip.
         for _, group in itertools.groupby(zip(keys, times, strict=True), key=lambda pair: pair[0]):
             wanted = [time for _, time in group]
-            decoded = self._decode(self._packets_for(wanted[0] - lead), by_packet)
+            packets = self._packets_for(wanted[0] - lead)
+            if self.stream.codec_context.name == "h264" and not by_packet:
+                packets = self._skipping(packets, wanted)
+            decoded = self._decode(packets, by_packet)
             shown, ahead = next(decoded), next(decoded, None)
             for time in wanted:
                 while ahead is not None and ahead[0] <= time:
                     shown, ahead = ahead, next(decoded, None)
                 yield self._pixels(shown[1])
 
-    def _decode(self, packets: Iterator[av.Packet], by_packet: bool) -> Iterator[tuple[int, av.VideoFrame]]:
+    def _skipping(self, packets: Packets, times: list[int]) -> Packets:
+        """Lets the decoder skip each B-frame that no frame refers to and that is gone before the next of `times`."""
+        latest = -math.inf
+        for packet in packets:
+            own = math.inf if packet.pts is None else packet.pts
+            unseen = own < latest < math.inf and not any(own <= time < latest for time in times)
+            self.stream.codec_context.skip_frame = "NONREF" if unseen else "DEFAULT"
+            latest = max(latest, own)
+            yield packet
+
+    def _decode(self, packets: Packets, by_packet: bool) -> Iterator[tuple[int, av.VideoFrame]]:
         """Frames in display order, with their times."""
         time, step = None, 1
         for packet in packets:
@@ -154,7 +169,7 @@ class Clip:
         if time is None:
             raise ValueError("no frame decodes")
 
-    def _packets_for(self, time: int) -> Iterator[av.Packet]:
+    def _packets_for(self, time: int) -> Packets:
         """The packets from a keyframe at or before `time`. A seek that lands late is tried again earlier."""
         back = 0
         while time - back > (self.stream.start_time or 0):

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageFile
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from rldata.errors import RowError
 from rldata.media.files import blaming, name_of, open_file
@@ -24,7 +24,7 @@ __all__ = ["decode_image", "pad_white", "pillow_resize", "probe_image", "resize"
 
 Image.init()
 # Not all that Pillow knows: it hands EPS to Ghostscript, and decodes icons as it opens them.
-FORMATS = [
+FORMATS: list[str] = [
     name for name in ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM") if name in Image.OPEN
 ]
 
@@ -99,7 +99,7 @@ def _opened(ref: ImageRef) -> Iterator[tuple[Image.Image, Turn | None, BinaryIO 
                 image = Image.open(file, formats=FORMATS)
             except Image.DecompressionBombError as error:
                 raise RowError(f"{name} has too many pixels ({error})", "Scale it down", "media too large") from error
-            except Image.UnidentifiedImageError as error:
+            except UnidentifiedImageError as error:
                 cause = f"{name} is damaged, or is none of {', '.join(FORMATS)}"
                 raise RowError(cause, "Replace or convert it", "damaged image") from error
             _check_size(name, image)

@@ -33,7 +33,7 @@ def rotation_of(container: av.container.InputContainer, index: int) -> int | Non
         level = av.logging.get_level()
         av.logging.set_level(av.logging.INFO)
         try:
-            summary = container.dumps_format()
+            summary = container.dumps_format()  # type: ignore[attr-defined]
         finally:
             av.logging.set_level(level)
     own = summary.partition(f"\n  Stream #0:{index}")[2].partition("\n  Stream #")[0]

@@ -35,8 +35,6 @@ CLIPS = {
     "b-frames.avi": {"options": {"bf": "2"}},
     "h264.avi": {"codec": "libx264", "options": B_FRAMES},
     "plain.gif": {},
-    "plain.ts": {"options": B_FRAMES},
-    "plain.flv": {"options": B_FRAMES},
 }
 
 
