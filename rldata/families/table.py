@@ -15,7 +15,6 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen2_vl": QwenFamily,
     "qwen2_5_vl": Qwen25Family,
     "qwen3_vl": Qwen3Family,
-    "qwen3_vl_moe": Qwen3Family,
 }
 
 
