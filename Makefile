@@ -3,6 +3,9 @@ PEERS ?= verl09 verl06 trl vllm
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
+# Packages are installed uncompiled, which is quicker, so Python must keep the bytecode of what is imported.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow test-peers lint install
 
 demo: install

@@ -1,8 +1,7 @@
 """A digest of the code that decides a row's length, so that an index never outlives it."""
 
-import sys
 from pathlib import Path
-from types import FunctionType
+from types import CodeType, FunctionType
 
 import xxhash
 
@@ -17,11 +16,12 @@ def code_digest(*classes: type) -> str:
     files = {path for package in PLANNING_PACKAGES for path in (root / package).glob("*.py")}
     names = [cls.__qualname__ for cls in classes]
     for cls in (parent for child in classes for parent in child.__mro__):
-        file = getattr(sys.modules.get(cls.__module__), "__file__", None)
-        if file and Path(file).is_file():
-            files.add(Path(file))
-        else:  # defined in a notebook or a shell
-            codes = [member.__code__ for member in vars(cls).values() if isinstance(member, FunctionType)]
-            names += [repr((code.co_code, code.co_consts, code.co_names)) for code in codes]
+        # Through its methods, since a class that verl loads from a file has no entry in sys.modules.
+        for code in (member.__code__ for member in vars(cls).values() if isinstance(member, FunctionType)):
+            if (file := Path(code.co_filename)).is_file():
+                files.add(file)
+            else:  # defined in a notebook or a shell
+                constants = [value for value in code.co_consts if not isinstance(value, CodeType)]
+                names.append(repr((code.co_code, constants, code.co_names)))
     contents = sorted(xxhash.xxh3_128_digest(path.read_bytes()) for path in files)
     return xxhash.xxh3_128_hexdigest(b"".join(contents) + repr(names).encode())

@@ -1,6 +1,7 @@
 """Qwen2-VL, Qwen2.5-VL and Qwen3-VL: the fast path, planned from headers alone."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -118,12 +119,23 @@ class Qwen3Family(QwenFamily):
             return super().lay_out(text, prompt_ids, plans)
         token = self.processor.video_token
         frame = self.processor.vision_start_token + token + self.processor.vision_end_token
-        first, *rest = text.replace(frame, token).split(token)
+        first, *rest = (text if self._keeps_outer_pair else text.replace(frame, token)).split(token)
         # Tokenised in place, as the processor does: a timestamp can merge with the text before it.
         for plan, after in zip(videos, rest, strict=True):
             first += "".join(f"<{time:.1f} seconds>{frame}" for time in self._timestamps(plan)) + after
         spans = [span._replace(steps=1) for span in map(self.span_of, plans) for _ in range(span.steps)]
         return self.encoder.encode(first), spans
+
+    @cached_property
+    def _keeps_outer_pair(self) -> bool:
+        """transformers 5.10 leaves the template's vision markers around a clip. A peer that calls it gets them too."""
+        if not self.settings.stable_size:
+            return False
+        processor, metadata = self.processor, {"fps": 2.0, "total_num_frames": 2, "frames_indices": [0, 1]}
+        text = processor.vision_start_token + processor.video_token + processor.vision_end_token
+        clip = torch.zeros(2, 3, 64, 64, dtype=torch.uint8)
+        ids = processor(text=[text], videos=[clip], video_metadata=[metadata], do_sample_frames=False)["input_ids"][0]
+        return list(ids).count(processor.vision_start_token_id) > 1
 
     def _timestamps(self, plan: MediaPlan) -> list[float]:
         assert plan.frames is not None
