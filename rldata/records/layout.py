@@ -41,7 +41,7 @@ class RowParser:
         return {
             "rules": RULES,
             "keys": [source.prompt_key, source.image_key, source.video_key, source.answer_key],
-            "data_source": source.data_source or self._file.label,
+            "data_source": [source.data_source, self._file.label],
             "media_folder": self._media.folder,
             "format_prompt": self._template,
             "tools": list(settings.tools),

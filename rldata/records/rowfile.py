@@ -38,6 +38,8 @@ class RowFile:
         copy = self._open(cache, lambda copy: copy.stamp == stamp)
         self.digest, self._length = copy.digest, copy.rows
         self._copy: Copy | None = copy
+        if not copy.rows:
+            logger.warning("%s holds no rows.", self.name)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_copy": None}
