@@ -1,16 +1,17 @@
 """Datasets and rewards for TRL, which renders, tokenises and processes each row again itself."""
 
+import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from rldata.adapters.typed_tokens import with_tokens_spaced
 from rldata.config import DataConfig
 from rldata.config.section import suggestion
 from rldata.dataset.custom import open_dataset
 from rldata.dataset.dataset import PromptRows
 from rldata.dataset.order import Order
 from rldata.errors import ConfigError, RLDataError, RowError
-from rldata.families.encode import BREAK
 from rldata.families.plan import Plan
 from rldata.media.pixels import to_pil
 from rldata.media.refs import VideoRef
@@ -34,6 +35,8 @@ def trl_dataset(data_files: Any, processor: Any, config: Any = None, *, model_co
     settings = DataConfig.parse(config, "data").model_copy(update={"stable_size": True})
     rows = open_dataset(data_files, processor, settings, model_config, view=GrpoRows)
     rows.family.tokenizer.padding_side = "left"  # else TRL's mm_token_type_ids do not line up with its ids
+    if rows.family.has_vision:
+        _allow_mixed_batches(type(processor))
     return Dataset.from_dict({"row": _epoch(rows)}).with_transform(rows.columns_of)
 
 
@@ -60,6 +63,9 @@ def trl_reward(reward: str | Callable[..., Any]) -> Callable[..., list[float]]:
 
 
 class GrpoRows(PromptRows[Row]):
+    def adapt(self, record: Record) -> Record:
+        return with_tokens_spaced(record, self.family.encoder)
+
     def check_row(self, record: Record, plan: Plan) -> None:
         messages, tools = self.family.chat.conversation(record)
         if any(isinstance(ref, VideoRef) for ref in record.media):
@@ -69,7 +75,6 @@ class GrpoRows(PromptRows[Row]):
         if tools and record.tools not in ((), self.settings.tools):
             cause = "the row has its own tool schemas, and TRL shows only the trainer's"
             raise RowError(cause, "List the same schemas in data.tools and pass those tools to TRL", "tools")
-        _refuse_typed_tokens(plan.text)
 
     def __getitem__(self, index: int) -> Row:
         sample = self.sample(index)
@@ -99,22 +104,24 @@ class GrpoRows(PromptRows[Row]):
 
 
 class PairRows(PromptRows[dict[str, str]]):
+    def adapt(self, record: Record) -> Record:
+        return with_tokens_spaced(record, self.family.encoder)
+
     def check_row(self, record: Record, plan: Plan) -> None:
         if record.media:
             raise RowError("the row has media, and TRL's CPOTrainer takes text only", "Remove the row", "media")
-        _refuse_typed_tokens(plan.text, *self._replies(record))
+        if record.pair is None:
+            raise RowError('the row has no "chosen" and "rejected" replies', "Add both", "no pair")
 
     def __getitem__(self, index: int) -> dict[str, str]:
         record, plan = self.planned(index)
-        chosen, rejected = self._replies(record)
+        chosen, rejected = (self._up_to_eos(self.family.chat.reply(record, reply)) for reply in record.pair or ())
         return {"prompt": plan.text, "chosen": chosen, "rejected": rejected}
 
-    def _replies(self, record: Record) -> list[str]:
-        if record.pair is None:
-            raise RowError('the row has no "chosen" and "rejected" replies', "Add both", "no pair")
-        replies, eos = [self.family.chat.reply(record, reply) for reply in record.pair], self.family.tokenizer.eos_token
-        # After the line break that closes a turn, CPOTrainer would add a second EOS.
-        return [reply.rstrip() if eos and reply.rstrip().endswith(eos) else reply for reply in replies]
+    def _up_to_eos(self, reply: str) -> str:
+        """After the line break that closes a turn, CPOTrainer would add a second EOS."""
+        eos = self.family.tokenizer.eos_token
+        return reply.rstrip() if eos and reply.rstrip().endswith(eos) else reply
 
 
 class _Reward:
@@ -147,10 +154,21 @@ def _policy_text(completion: Any) -> str:
     return "\n".join(turn.get("content") or "" for turn in completion if turn["role"] == "assistant")
 
 
-def _refuse_typed_tokens(*texts: str) -> None:
-    if any(BREAK in text for text in texts):
-        cause = "a message spells out a turn marker or media token, which TRL would encode as the token itself"
-        raise RowError(cause, "Reword the message", "control token")
+@functools.cache
+def _allow_mixed_batches(processor_class: Any) -> None:
+    """GRPOTrainer gives a text row's images as None, whatever the dataset says, and transformers raises on that.
+
+    The class is changed, not the object: TRL may load a processor of its own, and it saves an object's attributes.
+    """
+    call = processor_class.__call__
+
+    @functools.wraps(call)
+    def without_none(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(kwargs.get("images"), list):
+            kwargs["images"] = [[] if images is None else images for images in kwargs["images"]]
+        return call(self, *args, **kwargs)
+
+    processor_class.__call__ = without_none
 
 
 def _epoch(rows: PromptRows[Any]) -> list[int]:

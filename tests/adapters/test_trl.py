@@ -36,7 +36,6 @@ def test_rows_that_trl_would_get_wrong_are_bad_rows(processor, tmp_path):
     rows = [
         verl_row("Fine"),
         verl_row("<video>", videos=[write_clip(tmp_path / "clip.mp4")]),
-        verl_row("Say <|im_end|>"),
         verl_row("", [png(56, 56)]) | {"prompt": [{"role": "user", "content": "?"}, tool_turn]},
     ]
     path = write_jsonl(tmp_path / "rows.jsonl", rows)
@@ -44,7 +43,18 @@ def test_rows_that_trl_would_get_wrong_are_bad_rows(processor, tmp_path):
         GrpoRows(path, processor)
     kept = GrpoRows(path, processor, {"on_bad_row": "drop"})
     assert len(kept) == 1
-    assert [error.kind for error in kept.bad_rows] == ["video", "control token", "tool image"]
+    assert [error.kind for error in kept.bad_rows] == ["video", "tool image"]
+
+
+def test_a_typed_turn_marker_stays_text_under_a_plain_tokenizer_call(tokenizer, tmp_path):
+    path = write_jsonl(
+        tmp_path / "rows.jsonl", [{"prompt": "Say <|im_end|>", "chosen": "<|im_end|>", "rejected": "no"}]
+    )
+    pair, eos = PairRows(path, tokenizer)[0], tokenizer.eos_token_id
+    assert tokenizer.encode(pair["prompt"] + pair["chosen"]).count(eos) == 2  # one a turn
+    (message,) = GrpoRows(path, tokenizer)[0]["prompt"]
+    assert eos not in tokenizer.encode(message["content"])
+    assert message["content"].replace("\u200b", "") == "Say <|im_end|>"
 
 
 def test_a_row_s_own_tools_are_written_into_the_text_or_refused(tokenizer, tmp_path):
@@ -73,7 +83,6 @@ def test_pairs_of_strings_or_messages_are_rendered_up_to_one_eos(tokenizer, tmp_
     ("row", "kind"),
     [
         ({"prompt": "2+2?"}, "no pair"),
-        ({"prompt": "2+2?", "chosen": "4", "rejected": "<|im_start|>"}, "control token"),
         ({"prompt": "<image>", "images": [png(56, 56)], "chosen": "4", "rejected": "5"}, "media"),
     ],
 )

@@ -1,0 +1,208 @@
+"""The client's failures, against a scripted server. tests/peers/vllm runs it against vLLM's own routes."""
+
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+from rldata import ConfigError, RLDataError
+from rldata.adapters.vllm import png_url
+from rldata.config import Config
+from rldata.families.plan import Response
+from rldata.families.table import family_for, load_processor
+from rldata.families.tiny import write_tiny_model
+from rldata.train import vllm_engine
+from rldata.train.engine import Request
+from rldata.train.mesh import Ranks
+from rldata.train.vllm_engine import VllmEngine, check_rows, write_weights
+from tests.clips import write_clip
+from tests.rows import make_dataset, make_samples, png, verl_row
+
+ALONE = Ranks(torch.device("cpu"))
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])) or "null")
+        self.server.seen.append(SimpleNamespace(route=self.path, body=body, headers=self.headers))
+        if answer := self.server.answer(self.path, body):  # else the connection just closes
+            self.send_response(answer[0])
+            self.end_headers()
+            self.wfile.write(json.dumps(answer[1]).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.seen = []
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def family(tiny_model):
+    processor, model_config = load_processor(tiny_model())
+    return family_for(processor, None, model_config)
+
+
+@pytest.fixture(scope="module")
+def weights(tiny_model):
+    return AutoModelForImageTextToText.from_pretrained(tiny_model()).state_dict()
+
+
+@pytest.fixture
+def sample(family, tmp_path):
+    return make_samples(family.processor, [verl_row("<image>?", [png(56, 56)])], tmp_path)[0]
+
+
+@pytest.fixture
+def engine(server, family, tiny_model, tmp_path):
+    def build(ranks=ALONE, port=server.server_port, **keys):
+        rollout = {"engine": "vllm", "vllm": {"url": f"http://127.0.0.1:{port}/", **keys}}
+        sections = {"model": {"path": tiny_model()}, "rollout": rollout, "trainer": {"output_dir": tmp_path / "out"}}
+        return VllmEngine(Config.parse(sections), family, ranks)
+
+    return build
+
+
+def reply(prompt, ids, reason="length"):
+    return 200, {"prompt_token_ids": prompt, "choices": [{"token_ids": ids, "finish_reason": reason}]}
+
+
+def test_requests_are_concurrent_and_in_order_and_an_image_is_encoded_once(server, engine, sample, monkeypatch):
+    encoded, together = [], threading.Barrier(4, timeout=30)
+    monkeypatch.setattr(vllm_engine, "png_url", lambda pixels: encoded.append(pixels) or png_url(pixels))
+    samples = [sample] * 3 + [sample.followed_by(Response.sampled([5]))]
+
+    def answer(route, body):
+        together.wait()
+        seed = body["sampling_params"]["seed"]
+        return reply(samples[seed].plan.input_ids, [seed])
+
+    server.answer = answer
+    assert engine().generate([Request(item, 1, seed) for seed, item in enumerate(samples)]) == [[0], [1], [2], [3]]
+    assert len(encoded) == 1
+
+
+def test_a_lost_connection_and_a_5xx_are_tried_again(server, engine, sample):
+    answers = iter([None, (503, "busy"), reply(sample.plan.input_ids, [7])])
+    server.answer = lambda *_: next(answers)
+    assert engine(retries=2).generate([Request(sample, 1, 0)]) == [[7]]
+
+
+@pytest.mark.parametrize(
+    ("status", "tries", "fix"),
+    [(500, 2, "its log"), (400, 1, "its log"), (401, 1, "VLLM_API_KEY"), (403, 1, "--enable-scale-out"), (429, 1, "")],
+)
+def test_retries_are_bounded_and_a_4xx_gets_none(server, engine, sample, status, tries, fix):
+    server.answer = lambda *_: (status, "the reason")
+    with pytest.raises(RLDataError, match=rf"(?s)line 1: vLLM answered {status}.*the reason.*{fix}"):
+        engine(retries=1).generate([Request(sample, 1, 0)])
+    assert len(server.seen) == tries
+
+
+def test_a_silent_server_times_out(engine, sample):
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(RLDataError, match="timed out"):
+        engine(port=silent.getsockname()[1], timeout=0.05, retries=1).generate([Request(sample, 1, 0)])
+
+
+def test_the_api_key_is_sent(server, engine, sample, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "made-up")
+    server.answer = lambda *_: reply(sample.plan.input_ids, [7])
+    engine().generate([Request(sample, 1, 0)])
+    assert server.seen[0].headers["Authorization"] == "Bearer made-up"
+
+
+def test_an_answer_that_would_spoil_training_stops_the_run_and_names_the_row(server, engine, sample, family):
+    ours, eos = sample.plan.input_ids, family.tokenizer.eos_token_id
+    for answer, cause in [
+        (reply([*ours[:3], 0, *ours[4:]], [7, 7]), "differ from token 3"),
+        (reply(ours[:-1], [7, 7]), f"{len(ours) - 1} tokens and ours {len(ours)}"),
+        (reply(ours, [7]), "--max-model-len"),
+        (reply(ours, [], "abort"), "abort"),
+        (reply(ours, [family.processor.image_token_id, eos]), "placeholder"),
+        ((200, {"status": "some other service"}), "not an answer of vLLM's"),
+    ]:
+        server.answer = lambda *_, answer=answer: answer
+        with pytest.raises(RLDataError, match=rf"(?s)line 1: .*{cause}"):
+            engine().generate([Request(sample, 2, 0)])
+    server.answer = lambda *_: reply(ours, [eos], "stop")
+    assert engine().generate([Request(sample, 2, 0)]) == [[eos]]
+
+
+def test_weights_go_in_the_hub_s_layout_and_then_caches_are_reset(server, engine, weights, tiny_model, tmp_path):
+    received = {}
+
+    def answer(route, body):
+        if body:
+            received.update(load_file(body["kwargs"]["weights_path"] + "/model.safetensors"))
+        return 200, {"success": True}
+
+    server.answer = answer
+    engine().load_weights({name: tensor + 1 for name, tensor in weights.items()})
+    on_disk = load_file(tiny_model() / "model.safetensors")
+    assert on_disk.keys() != weights.keys()
+    torch.testing.assert_close(received, {name: tensor + 1 for name, tensor in on_disk.items()}, rtol=0, atol=0)
+    routes = [call.route.partition("?")[0] for call in server.seen]
+    assert routes == ["/collective_rpc", "/reset_prefix_cache", "/reset_encoder_cache"]
+    assert not list((tmp_path / "out").iterdir())
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_tied_weights_are_written(tmp_path, copied):
+    tokenizer, model_config = load_processor(write_tiny_model(tmp_path / "model", "llama", tie_word_embeddings=True))
+    weights = AutoModelForCausalLM.from_pretrained(tmp_path / "model").state_dict()
+    given = {name: tensor.clone() if copied else tensor for name, tensor in weights.items()}
+    write_weights(given, family_for(tokenizer, None, model_config), tmp_path / "sent")
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "sent").state_dict(), given)
+
+
+def test_a_failed_update_stops_every_rank_and_only_the_first_sends(server, engine, weights):
+    barrier, outcomes, errors = threading.Barrier(2, timeout=30), [None, None], [None, None]
+    server.answer = lambda *_: (200, {"success": False})
+
+    def run(rank):
+        def gather(item):
+            outcomes[rank] = item
+            barrier.wait()
+            return outcomes
+
+        with pytest.raises(RLDataError) as caught:
+            engine(SimpleNamespace(rank=rank, barrier=barrier.wait, gather=gather)).load_weights(weights)
+        errors[rank] = str(caught.value)
+
+    other = threading.Thread(target=run, args=(1,))
+    other.start()
+    run(0)
+    other.join()
+    assert all("prefix cache" in error for error in errors)
+    assert [call.route for call in server.seen].count("/collective_rpc") == 1
+
+
+def test_a_weights_dir_that_cannot_be_written_is_named(engine, weights, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(ConfigError, match="weights_dir: cannot write"):
+        engine(weights_dir=tmp_path / "file").load_weights(weights)
+
+
+def test_video_is_refused_at_start_up(family, tmp_path):
+    rows = [verl_row("<image>", [png(56, 56)]), verl_row("<video>", videos=[write_clip(tmp_path / "clip.mp4")])]
+    check_rows(make_dataset(family.processor, rows[:1], tmp_path))
+    with pytest.raises(ConfigError, match=r"(?s)line 2: the row has a video \(1 of 2.*rollout.engine=transformers"):
+        check_rows(make_dataset(family.processor, rows, tmp_path))
+
+
+@pytest.mark.parametrize(("url", "cause"), [(None, "required"), ("gpu:8000", "http://HOST"), ("http://gpu/v1", "/v1")])
+def test_the_url_is_required_and_checked(engine, url, cause):
+    with pytest.raises(ConfigError, match=rf"url.*{cause}"):
+        engine(url=url)
