@@ -36,7 +36,7 @@ def trl_dataset(data_files: Any, processor: Any, config: Any = None, *, model_co
     rows = open_dataset(data_files, processor, settings, model_config, view=GrpoRows)
     rows.family.tokenizer.padding_side = "left"  # else TRL's mm_token_type_ids do not line up with its ids
     if rows.family.has_vision:
-        _allow_mixed_batches(type(processor))
+        _allow_mixed_batches(processor.__class__)
     return Dataset.from_dict({"row": _epoch(rows)}).with_transform(rows.columns_of)
 
 

@@ -151,6 +151,8 @@ def write_weights(weights: Mapping[str, torch.Tensor], family: Family, folder: P
         shell = auto.from_config(copy.deepcopy(family.model_config))
     try:
         shell.save_pretrained(folder, state_dict=dict(weights), max_shard_size="5GB")
+        for shard in folder.glob("*.safetensors"):  # written for their owner alone; the server may be another user
+            shutil.copymode(folder / "config.json", shard)
     except (OSError, SafetensorError) as error:
         raise ConfigError(f"rollout.vllm.weights_dir: cannot write the weights to {folder}: {error}") from None
 

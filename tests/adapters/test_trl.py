@@ -43,7 +43,7 @@ def test_rows_that_trl_would_get_wrong_are_bad_rows(processor, tmp_path):
         GrpoRows(path, processor)
     kept = GrpoRows(path, processor, {"on_bad_row": "drop"})
     assert len(kept) == 1
-    assert [error.kind for error in kept.bad_rows] == ["video", "tool image"]
+    assert [error.kind for error in kept.bad_rows.values()] == ["video", "tool image"]
 
 
 def test_a_typed_turn_marker_stays_text_under_a_plain_tokenizer_call(tokenizer, tmp_path):

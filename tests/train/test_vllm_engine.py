@@ -165,6 +165,7 @@ def test_tied_weights_are_written(tmp_path, copied):
     given = {name: tensor.clone() if copied else tensor for name, tensor in weights.items()}
     write_weights(given, family_for(tokenizer, None, model_config), tmp_path / "sent")
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "sent").state_dict(), given)
+    assert len({file.stat().st_mode for file in (tmp_path / "sent").iterdir()}) == 1  # as the umask says
 
 
 def test_a_failed_update_stops_every_rank_and_only_the_first_sends(server, engine, weights):
