@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import torch
+import transformers
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
@@ -24,6 +25,10 @@ from rldata.train.schedule import MicroBatch, MiniBatch, Scheduler
 
 def check_actor(family: Family, config: ActorConfig, world_size: int = 1) -> None:
     """Refuse what this family or model cannot honour. Needs no weights."""
+    if int(transformers.__version__.partition(".")[0]) < 5:
+        raise ConfigError(
+            f"Training needs transformers 5 or later, but this is {transformers.__version__}. Upgrade it."
+        )
     ulysses_size = config.ulysses_sequence_parallel_size
     if family.packs:
         check_packing(family.model_config, ulysses_size)

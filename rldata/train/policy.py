@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from torch.distributed._composable import checkpoint as checkpoint_module
+from torch.distributed._composable.checkpoint_activation import checkpoint as checkpoint_module
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint

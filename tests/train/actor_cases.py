@@ -1,6 +1,7 @@
 """Groups for the actor's tests, and the reference: each sequence alone through the Hugging Face model."""
 
 import functools
+import json
 import random
 from dataclasses import replace
 from typing import NamedTuple
@@ -37,13 +38,18 @@ class Outcome(NamedTuple):
 def write_model(folder, name):
     """The Qwen3-VL and the text model tie their embeddings. Dropout is configured, and must have no effect."""
     tied = name in ("qwen3_vl", "llama")
-    write_tiny_model(folder, name if name in QWENS else "llama", tie_word_embeddings=tied, attention_dropout=0.5)
+    base = name if name in QWENS else "qwen3_vl" if name == "qwen3_vl_moe" else "llama"
+    write_tiny_model(folder, base, tie_word_embeddings=tied, attention_dropout=0.5)
     tokenizer, text = hf.AutoTokenizer.from_pretrained(folder), hf.AutoConfig.from_pretrained(folder)
     torch.manual_seed(0)
     if name == "granite":  # divides its logits after the head
         sizes = {key: value for key, value in text.to_dict().items() if key.endswith(("_size", "_layers", "_heads"))}
         config = hf.GraniteConfig(**sizes, logits_scaling=4.0, initializer_range=0.1)
         hf.GraniteForCausalLM(config).save_pretrained(folder)
+    if name == "qwen3_vl_moe":  # in the generic family, it works out its own mRoPE positions
+        config = json.loads((folder / "config.json").read_text().replace('"qwen3_vl', '"qwen3_vl_moe'))
+        config["text_config"] |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+        hf.Qwen3VLMoeForConditionalGeneration(hf.Qwen3VLMoeConfig(**config)).save_pretrained(folder)
     if name == "idefics3":  # SmolVLM's architecture: images become a varying number of tiles
         images = hf.Idefics3ImageProcessor(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
         template = tokenizer.chat_template.replace("<|vision_start|><|{{ part.type }}_pad|><|vision_end|>", "<image>")
@@ -105,6 +111,8 @@ def alone(model, family, sample, response, plain=False):
     """Log-probs and entropies of one response, with no padding and with the model's own positions."""
     whole = sample.followed_by(response)
     media = family.media_inputs(whole)
+    if (kinds := media.get("mm_token_type_ids")) is not None:  # the generic family gives them for the prompt alone
+        media["mm_token_type_ids"] = torch.nn.functional.pad(kinds, (0, len(whole) - kinds.shape[1]))
     logits = model(input_ids=whole.input_ids[None], **media, use_cache=False).logits[0, len(sample) - 1 : -1]
     if not plain:
         logits = logits / TEMPERATURE
