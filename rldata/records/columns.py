@@ -10,7 +10,7 @@ from rldata.config.section import suggestion
 from rldata.errors import ConfigError
 
 # The usual names, in tiers: a later tier counts only where no name of an earlier one is there.
-_USUAL = {
+_USUAL: dict[str, list[tuple[str, ...]]] = {
     "prompt_key": [("prompt", "messages", "conversations", "conversation", "problem", "question")],
     "image_key": [("images", "image"), ("image_path", "image_paths", "image_url", "image_urls", "image_file", "img")],
     "video_key": [("videos", "video"), ("video_path", "video_paths", "video_url", "video_urls", "video_file")],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 import tempfile
 import time
 import uuid
@@ -42,6 +43,8 @@ class LocalFile:
     def stamp(self) -> str:
         with reaching(self.name):
             status = os.stat(self.location)
+        if not stat.S_ISREG(status.st_mode):  # a pipe would be used up by the digest
+            raise ConfigError(f"{self.name} is not a regular file. Save the data to one.")
         if 0 <= time.time() - status.st_ctime < _CLOCK_TICK:
             time.sleep(_CLOCK_TICK)  # else a change made right after this could get the same times
         return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import gzip
-import io
 import json
 import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -180,7 +179,7 @@ def _json_values(file: IO[str], in_array: bool) -> Iterator[TextRow]:
         take("")
 
 
-def _json(path: str, opener: Callable[..., io.BufferedIOBase] = open) -> Iterator[pa.RecordBatch]:  # type: ignore[assignment]
+def _json(path: str, opener: Callable[..., Any] = open) -> Iterator[pa.RecordBatch]:
     """People name JSON lines .json and arrays .jsonl, so the first characters decide."""
     with opener(path, "rb") as raw:
         encoding = json.detect_encoding(raw.read(4))
