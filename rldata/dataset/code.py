@@ -5,14 +5,12 @@ from types import CodeType, FunctionType
 
 import xxhash
 
-import rldata
-
 PLANNING_PACKAGES = ("media", "records", "families", "dataset")
 
 
 def code_digest(*classes: type) -> str:
     """rldata's planning code, and the files that define `classes` and their parents."""
-    root = Path(rldata.__file__).parent
+    root = Path(__file__).parents[1]
     files = {path for package in PLANNING_PACKAGES for path in (root / package).glob("*.py")}
     names = [cls.__qualname__ for cls in classes]
     for cls in (parent for child in classes for parent in child.__mro__):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -26,6 +28,7 @@ from rldata.records.record import Record
 logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
+BATCH_ROWS = 32  # planned together; their embedded media is in memory meanwhile
 PROBED_ROWS = 8
 
 
@@ -162,20 +165,29 @@ class PromptRows(Dataset[Item]):
         except RowError as error:
             raise error.at(record.origin) from error.__cause__
 
-    def _measure(self, record: Record) -> Measured:
-        plan = self.family.plan(record)
-        self.check_row(record, plan)
-        return record, len(plan), len(self.family.plan(without_text(record))) if self._truncates else 0
+    def _measure(self, records: Sequence[Record]) -> list[Measured]:
+        plans = self.family.plan_all(records)
+        for record, plan in zip(records, plans, strict=True):
+            self.check_row(record, plan)
+        shortest = self.family.plan_all([*map(without_text, records)]) if self._truncates else plans
+        return list(zip(records, map(len, plans), map(len, shortest), strict=True))
 
-    def _measure_rows(self, start: int, stop: int, seen: Callable[[Record], None]) -> Iterator[Measured | None]:
-        for row, values in enumerate(self.shelf.read_rows(start, stop), start):
+    def _measure_rows(self, start: int, stop: int, seen: Callable[[Record], None]) -> Iterator[tuple[int, Measured]]:
+        """Bad rows are passed over: _find_bad_rows tries them again at every opening, and keeps their errors."""
+        rows = enumerate(self.shelf.read_rows(start, stop))
+        while batch := list(islice(rows, BATCH_ROWS)):
+            records = {}
+            for place, values in batch:
+                with suppress(RowError):
+                    if not isinstance(values, RowError):
+                        records[place] = self._record(start + place, values)
+                        seen(records[place])
             try:
-                if isinstance(values, RowError):
-                    raise values
-                seen(record := self._record(row, values))
-                yield self._measure(record)
+                yield from zip(records, self._measure([*records.values()]), strict=True)
             except RowError:
-                yield None  # _find_bad_rows tries it again at every opening, and keeps the error
+                for place, record in records.items():
+                    with suppress(RowError):
+                        yield place, self._measure([record])[0]
 
     def _choose_rows(self) -> NDArray[np.int64]:
         """data.max_samples picks before any filtering, and picks the rows that verl would."""
@@ -214,7 +226,7 @@ class PromptRows(Dataset[Item]):
         bad, limit, entries = {}, self.settings.max_prompt_length, self.index.entries
         for row in wanted[entries["length"][wanted] == BAD].tolist():
             try:
-                self.index.put(row, *self._measure(self._record(row)))
+                self.index.put(row, *self._measure([self._record(row)])[0])
             except RowError as error:
                 bad[row] = error.at(self.shelf.origin(row))
         if not self.settings.filter_overlong_prompts:

@@ -32,7 +32,7 @@ FORMAT = 1
 ENTRY = np.dtype(
     [
         ("length", "<i4"),  # BAD for a row that could not be planned
-        ("shortest", "<i4"),  # the length with all message text cut; only where truncation is on
+        ("shortest", "<i4"),  # the length once all message text that may be cut is cut
         ("source", "<i4"),  # a place in the list of data sources
         ("images", "<u2"),
         ("videos", "<u2"),
@@ -77,8 +77,8 @@ class Chunk:
     name: str  # in the cache
     start: int  # among the rows of all files
     rows: int
-    # Calls its argument on each record before reading that record's media; gives None for a bad row.
-    measure: Callable[[Callable[[Record], None]], Iterable[Measured | None]]
+    # Calls its argument on each record before its media is read. Gives the good rows, by place.
+    measure: Callable[[Callable[[Record], None]], Iterable[tuple[int, Measured]]]
 
 
 def chunk_bounds(rows: int) -> Iterator[tuple[int, int]]:
@@ -147,9 +147,8 @@ def _build(chunk: Chunk, cache: Cache) -> Index:
         for ref in record.media:
             stamps.update({path: stamp(path) for path in files_of(ref) if path not in stamps})
 
-    for row, measured in enumerate(chunk.measure(stamp_media)):
-        if measured is not None:
-            part.put(row, *measured)
+    for row, measured in chunk.measure(stamp_media):
+        part.put(row, *measured)
     header = json.dumps([part.sources, list(part.columns), stamps])
     content = header.encode() + b"\n" + part.entries.tobytes()
     with cache.writing(chunk.name) as path:

@@ -38,7 +38,7 @@ class MediaInputs:
 
 
 class Family:
-    """As it stands, the family of text-only models. Families with vision override `plan_text`."""
+    """As it stands, the family of text-only models. One with vision overrides `plan_medium` and `expand`."""
 
     has_vision: ClassVar[bool] = False
     packs: ClassVar[bool] = False  # whether the actor can run it padding-free
@@ -62,39 +62,50 @@ class Family:
         self.placeholder_ids = tuple(sorted(self.encoder.media_tokens.values()))
 
     def plan(self, record: Record) -> Plan:
-        """The one function that plans a row, for the length index and for the loader alike."""
-        media = record.media
-        if not self.has_vision and media:
-            cause = "the row has media, but there is only a tokenizer, which cannot take images or video"
-            raise RowError(cause, "Use a vision-language model's processor, remove the media", "media without vision")
-        plan = self.plan_text(self.chat.prompt(record), media)
+        return self.plan_all([record])[0]
+
+    def plan_all(self, records: Sequence[Record]) -> list[Plan]:
+        """The one function that plans rows, for the length index and for the loader alike.
+
+        It takes all the rows through a stage before the next, which keeps that stage in the CPU's caches.
+        """
+        refs = [record.media for record in records]
+        media = [tuple(map(self.plan_medium, row)) for row in refs]
+        texts = [self.chat.prompt(record) for record in records]
+        ids = [self.encode(text) for text in texts]
+        return list(map(self._with_pair, map(self.expand, texts, ids, refs, media), records))
+
+    def load(self, record: Record, plan: Plan) -> Sample:
+        return Sample(plan, tuple(map(load_medium, record.media, plan.media)), record)
+
+    def tool_turn(self, record: Record, history: Sequence[Message], turn: Sequence[Message], last_id: int) -> Response:
+        """What follows the policy's last token: the end of its turn, `turn`, and the opening of its next."""
+        refs = media_of(turn)
+        media = tuple(map(self.plan_medium, refs))
+        text = self.chat.after_policy(record, history, turn)
+        if (closer := self.tokenizer.convert_ids_to_tokens(last_id)) in self.encoder.control_tokens:
+            text = text.removeprefix(closer)
+        plan = self.expand(text, self.encoder.encode(text), refs, media)
+        return Response(plan, tuple(map(load_medium, refs, media)), (False,) * len(plan))
+
+    def plan_medium(self, ref: MediaRef) -> MediaPlan:
+        cause = "the row has media, but there is only a tokenizer, which cannot take images or video"
+        raise RowError(cause, "Use a vision-language model's processor, remove the media", "media without vision")
+
+    def encode(self, prompt: str) -> list[int]:
+        return self.encoder.encode(prompt)  # the template writes any BOS itself
+
+    def expand(self, text: str, prompt_ids: list[int], refs: Sequence[MediaRef], media: tuple[MediaPlan, ...]) -> Plan:
+        """The plan for rendered text and its ids, in which each medium has one placeholder."""
+        return Plan(prompt_ids, prompt_ids, text=text)
+
+    def _with_pair(self, plan: Plan, record: Record) -> Plan:
         if record.pair is None:
             return plan
         if any(map(media_of, record.pair)):
             raise RowError("a chosen or rejected reply has media", "Move it into the prompt", "media in a reply")
         chosen, rejected = (self.encoder.encode(self.chat.reply(record, reply)) for reply in record.pair)
         return replace(plan, pair=(chosen, rejected))
-
-    def load(self, record: Record, plan: Plan) -> Sample:
-        return Sample(plan, tuple(map(self.load_medium, record.media, plan.media)), record)
-
-    def tool_turn(self, record: Record, history: Sequence[Message], turn: Sequence[Message], last_id: int) -> Response:
-        """What follows the policy's last token: the end of its turn, `turn`, and the opening of its next."""
-        media = media_of(turn)
-        if not self.has_vision and media:
-            raise RowError("the model cannot take images", "Return text", "media without vision")
-        text = self.chat.after_policy(record, history, turn)
-        closer = self.tokenizer.convert_ids_to_tokens(last_id)
-        plan = self.plan_text(text.removeprefix(closer) if closer in self.encoder.control_tokens else text, media)
-        return Response(plan, tuple(map(self.load_medium, media, plan.media)), (False,) * len(plan))
-
-    def plan_text(self, text: str, media: Sequence[MediaRef]) -> Plan:
-        """The plan for rendered text, in which each of `media` has one placeholder."""
-        ids = self.encoder.encode(text)  # the template writes any BOS itself
-        return Plan(ids, ids, text=text)
-
-    def load_medium(self, ref: MediaRef, plan: MediaPlan) -> torch.Tensor:
-        return load_medium(ref, plan)
 
     def fingerprint(self) -> list[Any]:
         """All that decides a record's length."""

@@ -74,21 +74,21 @@ class GenericFamily(Family):
         self.placeholder_ids = tuple(sorted({*self.placeholder_ids, *configured}))
         _say_slow(model_config.model_type)
 
-    def plan_text(self, text: str, media: Sequence[MediaRef]) -> Plan:
-        prompt_ids = self.encoder.encode(text, self.media_inputs.adds_special_tokens(text))
-        plans = tuple(map(self._plan_medium, media))
-        row = Loaded(Plan([], [], plans, text=text), tuple(map(load_medium, media, plans)))
+    def encode(self, prompt: str) -> list[int]:
+        return self.encoder.encode(prompt, self.media_inputs.adds_special_tokens(prompt))
+
+    def expand(self, text: str, prompt_ids: list[int], refs: Sequence[MediaRef], media: tuple[MediaPlan, ...]) -> Plan:
+        row = Loaded(Plan([], [], media, text=text), tuple(map(load_medium, refs, media)))
         input_ids = self.media_inputs.process(row)["input_ids"][0].tolist()
-        if plans and not set(input_ids) & set(self.placeholder_ids):
-            raise RowError(
-                "the model's chat template shows none of the media", "Put it in a user turn", "chat template"
-            )
-        return Plan(input_ids, prompt_ids, plans, text=text)
+        if media and not set(input_ids) & set(self.placeholder_ids):
+            cause = "the model's chat template shows none of the media"
+            raise RowError(cause, "Put it in a user turn", "chat template")
+        return Plan(input_ids, prompt_ids, media, text=text)
 
     def tool_turn(self, record: Record, history: Sequence[Message], turn: Sequence[Message], last_id: int) -> Response:
         raise ConfigError(f"rollout.tools cannot be used with {self.model_config.model_type} models. Remove it.")
 
-    def _plan_medium(self, ref: MediaRef) -> MediaPlan:
+    def plan_medium(self, ref: MediaRef) -> MediaPlan:
         for option in SIZE_OPTIONS:
             if getattr(ref, option, None):
                 cause = f"{type(self.processor).__name__} sizes media itself, and would ignore {option}"

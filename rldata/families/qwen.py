@@ -39,16 +39,14 @@ class QwenFamily(Family):
         self.sizer = Sizer(images.patch_size * images.merge_size, settings)
         self.image_limits, self._resizes_by_pillow = limits_of(images), uses_pillow(images)
 
-    def plan_text(self, text: str, media: Sequence[MediaRef]) -> Plan:
-        plans = tuple(map(self.plan_medium, media))
-        prompt_ids = self.encoder.encode(text)
+    def expand(self, text: str, prompt_ids: list[int], refs: Sequence[MediaRef], media: tuple[MediaPlan, ...]) -> Plan:
         shown = [self._kinds[id_] for id_ in prompt_ids if id_ in self._kinds]
-        if shown != [plan.kind for plan in plans]:
-            cause = f"the row has {len(plans)} media, but the model's chat template shows {len(shown)}"
+        if shown != [plan.kind for plan in media]:
+            cause = f"the row has {len(media)} media, but the model's chat template shows {len(shown)}"
             raise RowError(cause, "Put the media in a user turn", "chat template")
-        if not plans:
+        if not media:
             return Plan(prompt_ids, prompt_ids, mrope=True, text=text)
-        ids, shapes = self.lay_out(text, prompt_ids, plans)
+        ids, shapes = self.lay_out(text, prompt_ids, media)
         places = [place for place, id_ in enumerate(ids) if id_ in self._kinds]
         input_ids: list[int] = []
         spans, done = [], 0
@@ -57,7 +55,7 @@ class QwenFamily(Family):
             spans.append(shape._replace(start=len(input_ids)))
             input_ids += [ids[place]] * shape.stop
             done = place + 1
-        return Plan(input_ids + ids[done:], prompt_ids, plans, tuple(spans), mrope=True, text=text)
+        return Plan(input_ids + ids[done:], prompt_ids, media, tuple(spans), mrope=True, text=text)
 
     def lay_out(self, text: str, prompt_ids: list[int], plans: Sequence[MediaPlan]) -> tuple[list[int], list[Span]]:
         """Ids with one placeholder a span, and each span as if it started at 0."""

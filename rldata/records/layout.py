@@ -21,7 +21,6 @@ from rldata.records.rowfile import Row, RowFile
 from rldata.records.template import apply_template, load_template
 from rldata.records.values import check_json, checked_text, from_json_text, is_empty, is_null, shown
 
-RULES = 1  # raise it when a row would parse differently, so that cached indexes are rebuilt
 _LABEL = re.compile(r"\s*\(?([A-Za-z])[.):]")
 _MEDIA_FILE = re.compile(r"\.(jpe?g|png|webp|gif|bmp|mp4|mov|mkv|webm|avi)$", re.IGNORECASE)
 
@@ -39,7 +38,6 @@ class RowParser:
         """Everything besides the row that decides its Record."""
         source, settings = self._source, self._settings
         return {
-            "rules": RULES,
             "keys": [source.prompt_key, source.image_key, source.video_key, source.answer_key],
             "data_source": [source.data_source, self._file.label],
             "media_folder": self._media.folder,

@@ -20,14 +20,14 @@ FORK = multiprocessing.get_context("fork")
 @pytest.fixture
 def plans(monkeypatch):
     """Counts the rows that are planned, in this process and in those forked from it."""
-    counter, plan = FORK.Value("i", 0), Family.plan
+    counter, plan = FORK.Value("i", 0), Family.plan_all
 
-    def counted(self, record):
+    def counted(self, records):
         with counter.get_lock():
-            counter.value += 1
-        return plan(self, record)
+            counter.value += len(records)
+        return plan(self, records)
 
-    monkeypatch.setattr(Family, "plan", counted)
+    monkeypatch.setattr(Family, "plan_all", counted)
     return counter
 
 

@@ -10,6 +10,7 @@ from PIL import Image
 from rldata.adapters.verl.media import PlannedVideo, Video, image_part, media_in
 from rldata.adapters.verl.rows import Row, VerlRows
 from rldata.errors import RowError
+from rldata.families.load import load_medium
 from rldata.media.refs import VideoRef
 
 
@@ -31,7 +32,7 @@ class RLHFChatDataset(VerlRows):
                 if isinstance(ref, VideoRef):
                     parts.append({"type": "video", "video": PlannedVideo(ref, medium, record.origin)})
                 else:
-                    parts.append(image_part(decoded[place] if decoded else self.family.load_medium(ref, medium)))
+                    parts.append(image_part(decoded[place] if decoded else load_medium(ref, medium)))
         except RowError as error:
             raise error.at(record.origin) from error.__cause__
         return self.columns_of(record) | {
