@@ -7,6 +7,7 @@ import os
 import sys
 import time
 import traceback
+import warnings
 from collections.abc import Sequence
 
 from rldata.config import load_config
@@ -54,6 +55,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def run(args: argparse.Namespace) -> int:
     if args.command == "demo":
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # its model loads in no time, and often
         from rldata.demo import demo
 
         demo(args.folder)
@@ -81,6 +83,7 @@ def run(args: argparse.Namespace) -> int:
 
 def log_to_stderr() -> None:
     logging.basicConfig(format="%(message)s")
+    warnings.filterwarnings("ignore", "'set_vital' is deprecated")  # torchdata's call, which no user can change
     # Under torchrun the other ranks would repeat what the first says.
     logging.getLogger("rldata").setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
 

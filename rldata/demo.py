@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 COLOURS = {"red": (220, 40, 40), "green": (40, 180, 60), "blue": (40, 70, 220), "yellow": (235, 215, 40)}
 THINGS = ("cup", "hat", "car", "box", "pen", "door", "boat", "sock", "kite", "lamp", "bag", "ball")
 WORDS = (*COLOURS, *THINGS, "The ", " is ", "What colour is it?")
-STEPS, WARM_UP_STEPS = 120, 20
+STEPS, WARM_UP_STEPS = 100, 20
 TRAINED_ON, HELD_OUT = 900, 200  # image rows; training has a third as many text rows
 MARKER = ".rldata-demo"
 ENTRIES = (MARKER, "model", "train.parquet", "val.parquet", "val_shuffled.parquet", "config.yaml", "run")
@@ -88,7 +88,7 @@ def settings(root: str) -> dict[str, Any]:
         "rollout": {"n": 8},
         "reward": {"name": "exact_match"},
         "actor": {"lr": 1e-3, "entropy_coeff": 0.05},
-        "trainer": {"total_training_steps": STEPS, "test_freq": 40, "output_dir": f"{root}/run"},
+        "trainer": {"total_training_steps": STEPS, "test_freq": 25, "output_dir": f"{root}/run"},
     }
 
 

@@ -23,7 +23,7 @@ class ModelConfig(Section):
 class RolloutConfig(Section):
     n: PositiveInt = 8
     temperature: PositiveFloat = 1.0
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: NonNegativeInt = 0  # 0 keeps every token
     engine: Literal["transformers", "vllm"] = "transformers"
     batch_size: PositiveInt = 128  # sequences that one rank generates at a time
@@ -50,8 +50,10 @@ Loggers = Annotated[
 
 class TrainerConfig(Section):
     total_training_steps: PositiveInt = 100
-    save_freq: int = Field(50, ge=-1)  # the last step is always saved and validated; 0, or verl's -1, means only it
-    test_freq: int = Field(0, ge=-1)
+    save_freq: int = Field(
+        default=50, ge=-1
+    )  # the last step is always saved and validated; 0, or verl's -1, means only it
+    test_freq: int = Field(default=0, ge=-1)
     val_before_train: bool = False
     output_dir: PathText = "outputs"
     keep_checkpoints: PositiveInt = 2

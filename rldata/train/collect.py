@@ -11,7 +11,7 @@ from tqdm import tqdm
 from rldata.batching.group import Group
 from rldata.cache import digest
 from rldata.config import Config
-from rldata.dataset.dataset import PromptRows
+from rldata.dataset.dataset import PromptDataset
 from rldata.errors import RLDataError, RowError
 from rldata.families.plan import Sample
 from rldata.train.engine import Engine
@@ -56,7 +56,7 @@ class Collector:
         # By place first: a rank holds a run of places, so the ranks' lists then join to one order on any layout.
         return [group for key in sorted(kept) if (group := kept[key])], metrics
 
-    def validate(self, dataset: PromptRows) -> dict[str, float]:
+    def validate(self, dataset: PromptDataset) -> dict[str, float]:
         """One greedy response to each row. Every rank takes its own rows, whatever Ulysses group it is in."""
         samples, size = self._readable(dataset), self.config.rollout.batch_size
         outcomes: list[Outcome] = []
@@ -91,7 +91,7 @@ class Collector:
         groups = roll_out(samples, seeds, self.engine, self.task.family, self.task.toolbox, greedy=greedy, **limits)
         return [self.task.scorer(group) for group in groups]
 
-    def _readable(self, dataset: PromptRows) -> Iterator[Sample]:
+    def _readable(self, dataset: PromptDataset) -> Iterator[Sample]:
         """Not through the loader, which honours weights and puts another row in the place of a damaged one."""
         rows = range(self.ranks.rank, len(dataset), self.ranks.world_size)
         for index in tqdm(rows, desc="Validating", leave=False, delay=2, disable=self.ranks.rank != 0):

@@ -62,10 +62,11 @@ class TransformersEngine:
         inputs = Batch.of(samples, self.family).model_inputs(self.model.device)
         axes = {key: axis for key, axis in TOKEN_AXES.items() if key in inputs}
         head = {key: inputs[key].narrow(axis, 0, inputs[key].shape[axis] - 1) for key, axis in axes.items()}
-        cache = self.model(**inputs | head, use_cache=True, logits_to_keep=1).cache
+        output = self.model(**inputs | head, use_cache=True, logits_to_keep=1)
+        name = "cache" if "cache" in output else "past_key_values"  # by transformers' version
         rows = torch.tensor([samples.index(request.sample) for request in requests], device=self.model.device)
-        cache.reorder_cache(rows)
-        return {key: inputs[key].index_select(axis - 1, rows) for key, axis in axes.items()} | {"cache": cache}
+        output[name].reorder_cache(rows)
+        return {key: inputs[key].index_select(axis - 1, rows) for key, axis in axes.items()} | {name: output[name]}
 
     def _up_to_end(self, ids: list[int]) -> list[int]:
         return next((ids[: place + 1] for place, token in enumerate(ids) if token in self.stop_ids), ids)

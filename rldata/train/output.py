@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from rldata.config import Config
@@ -29,6 +30,9 @@ def claimed(folder: Path, ranks: Ranks) -> Iterator[None]:
     """Holds the folder for this run alone. A collective."""
     with ExitStack() as stack:
         if ranks.rank == 0:
+            ours = any(os.path.exists(folder / name) for name in (".lock", "checkpoints"))
+            if not ours and os.path.exists(folder / "metrics.jsonl"):
+                raise ConfigError(f"trainer.output_dir: {folder}/metrics.jsonl would be overwritten. Choose another.")
             try:
                 folder.mkdir(parents=True, exist_ok=True)
                 # Unlike flock, this lock is not inherited by loader workers, which outlive a killed run for a while.
@@ -78,12 +82,13 @@ def _changes(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -
 
 def save_final_model(config: Config, actor: Actor, ranks: Ranks) -> None:
     """A collective. Writes a folder for `from_pretrained`; files of the user's own in it stay."""
-    weights = actor.weights()
+    # A tensor at a time, to rank 0's CPU: the whole in float32 may not fit on a GPU.
+    weights = get_model_state_dict(actor.model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
     if ranks.rank == 0:
         final = Path(config.trainer.output_dir, FINAL)
         partial = final.with_suffix(".partial")
         shutil.rmtree(partial, ignore_errors=True)
-        actor.model.save_pretrained(partial, state_dict=dict(weights))
+        actor.model.save_pretrained(partial, state_dict=weights)
         load_processor(config.model.path)[0].save_pretrained(partial)  # as it came, without this run's settings
         shutil.copytree(partial, final, copy_function=os.replace, dirs_exist_ok=True)
         shutil.rmtree(partial)

@@ -7,9 +7,12 @@ import signal
 import pytest
 from torch.distributed.checkpoint import filesystem
 from torch.multiprocessing import ProcessExitedException
+from transformers import AutoModelForCausalLM
 
+from rldata.families.tiny import write_tiny_model
 from rldata.train.collect import Collector
 from tests.launch import launch
+from tests.rows import verl_row
 from tests.train.runs import assert_same_run, lines, mixed_rows, run, write_config
 
 DYNAMIC = ("rollout.dynamic_sampling=true", "rollout.max_refills=1", "trainer.test_freq=2", "trainer.saved_rollouts=4")
@@ -38,6 +41,16 @@ def test_a_checkpoint_of_one_process_resumes_on_two(config, alone, tmp_path):
     output = shutil.copytree(alone, tmp_path / "out", ignore=shutil.ignore_patterns("step-4", "final"))
     launch(run, 2, config, output, *DYNAMIC)
     assert_same_run(output, alone, tolerance=1e-5)
+
+
+def test_a_text_model_with_tied_embeddings_trains_resumes_and_loads_on_two_ranks(tmp_path):
+    model = write_tiny_model(tmp_path / "model", "llama", tie_word_embeddings=True)
+    config = write_config(tmp_path, model, [verl_row(f"Row {index}") for index in range(4)])
+    alone = run(config, "alone", "trainer.total_training_steps=2")
+    launch(run, 2, config, run(config, "two", "trainer.total_training_steps=1"), "trainer.total_training_steps=2")
+    ours, theirs = (AutoModelForCausalLM.from_pretrained(output / "final") for output in (tmp_path / "two", alone))
+    assert ours.lm_head.weight is ours.model.embed_tokens.weight
+    assert (ours.lm_head.weight - theirs.lm_head.weight).abs().mean() < 1e-5
 
 
 def run_until_killed(moment, config, output):

@@ -63,6 +63,23 @@ def test_tensorboard_gets_the_same_numbers(output):
     )
 
 
+def test_wandb_gets_every_step_in_one_run(tiny_model, tmp_path, monkeypatch):
+    wandb, logged = pytest.importorskip("wandb"), []
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    log = wandb.Run.log
+
+    def watched(self, data, step):
+        logged.append((self.id, step, data["reward"]))
+        log(self, data, step=step)
+
+    monkeypatch.setattr(wandb.Run, "log", watched)
+    config = write_config(tmp_path, tiny_model())
+    for steps in (1, 2):
+        output = run(config, "out", "trainer.logger=wandb", f"trainer.total_training_steps={steps}")
+    assert logged == [((output / "wandb-id").read_text(), line["step"], line["reward"]) for line in lines(output)]
+
+
 def test_the_final_model_loads_and_has_moved(output, tiny_model):
     before = AutoModelForImageTextToText.from_pretrained(tiny_model())
     after, report = AutoModelForImageTextToText.from_pretrained(output / "final", output_loading_info=True)

@@ -13,7 +13,15 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from rldata import PromptDataset
 from rldata.__main__ import main
+from rldata.config import RolloutConfig
+from rldata.families.table import load_processor
+from rldata.train.engine import Request
+from rldata.train.generate import TransformersEngine
+from rldata.train.policy import load_model
+from tests import reference
+from tests.rows import write_parquet
 from tests.train.runs import lines, mixed_rows, run, write_config
 
 SMOLVLM, SMOLLM = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -57,23 +65,37 @@ def test_smollm2_takes_real_steps(real_rows, tmp_path):
     assert [0 < line["entropy"] < 4 and line["grad_norm"] > 0 for line in lines(output)] == [True, True]
 
 
-@pytest.mark.slow
-def test_smolvlm_takes_real_steps_and_sees_the_picture(real_rows, tmp_path):
-    # Its processor cuts any picture into 17 tiles, at seconds of CPU each; a copy of its settings asks for one.
-    folder = tmp_path / "model"
+@pytest.fixture(scope="module")
+def smolvlm(tmp_path_factory):
+    """Its processor cuts a picture into up to 17 tiles, at seconds of CPU each; this copy's settings ask for one."""
+    folder = tmp_path_factory.mktemp("smolvlm") / "model"
     shutil.copytree(snapshot_download(SMOLVLM, ignore_patterns="onnx/*"), folder, copy_function=os.symlink)
     settings = json.loads((folder / "preprocessor_config.json").read_bytes()) | {"do_image_splitting": False}
     (folder / "preprocessor_config.json").unlink()
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))
+    return folder
 
-    (photo,) = first_of(real_rows, "photos")
-    config = write_config(tmp_path, folder, [photo, *first_of(real_rows, "openai/gsm8k")], val_rows=[photo])
+
+@pytest.mark.slow
+def test_smolvlm_takes_real_steps(smolvlm, real_rows, tmp_path):
+    config = write_config(tmp_path, smolvlm, first_of(real_rows, "photos") + first_of(real_rows, "openai/gsm8k"))
     sizes = ["data.train_batch_size=2", "rollout.n=2", "trainer.total_training_steps=2", "data.max_response_length=6"]
-    rewards = ["reward.by_source.photos.name=exact_match", "actor.lr=1e-6", "actor.freeze_vision_tower=true"]
-    output = run(config, "out", *sizes, *rewards)
-    assert [line["grad_norm"] > 0 for line in lines(output)] == [True, True]
-    assert lines(output)[-1]["val/reward/photos"] == 1
+    output = run(config, "out", *sizes, "actor.lr=1e-6", "actor.freeze_vision_tower=true")
+    assert [0 < line["entropy"] < 4 and line["grad_norm"] > 0 for line in lines(output)] == [True, True]
     assert AutoProcessor.from_pretrained(output / "final").chat_template
+
+
+@pytest.mark.slow
+def test_smolvlm_answers_in_a_mixed_batch_as_it_does_alone_through_its_processor(smolvlm, real_rows, tmp_path):
+    rows, processor = first_of(real_rows, "photos") + first_of(real_rows, "openai/gsm8k"), load_processor(smolvlm)[0]
+    dataset = PromptDataset(write_parquet(tmp_path / "rows.parquet", rows), processor)
+    model, theirs = load_model(str(smolvlm), dataset.family), []
+    for row in rows:
+        inputs = processor(reference.pictures(row) or None, reference.rendered(processor, row), return_tensors="pt")
+        ids = model.generate(**inputs, max_new_tokens=6, do_sample=False)
+        theirs.append(ids[0, inputs["input_ids"].shape[1] :].tolist())
+    engine = TransformersEngine(model, dataset.family, RolloutConfig())
+    assert engine.generate([Request(sample, 6, 0, greedy=True) for sample in dataset]) == theirs
 
 
 @pytest.mark.cuda

@@ -113,6 +113,13 @@ def test_a_final_model_without_checkpoints_is_not_overwritten(config, copy):
     assert len(lines(copy)) == 4
 
 
+def test_another_programs_metrics_are_not_overwritten(config, tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n')
+    with pytest.raises(ConfigError, match="would be overwritten"):
+        run(config, tmp_path)
+    assert lines(tmp_path) == [{"step": 1}]
+
+
 def test_a_folder_in_use_is_refused(config, copy):
     hold = "import fcntl, sys; f = open(sys.argv[1], 'w'); fcntl.lockf(f, fcntl.LOCK_EX); print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", hold, copy / ".lock"], stdin=-1, stdout=-1) as other:
