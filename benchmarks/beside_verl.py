@@ -12,10 +12,10 @@ second open   The same again, with the cache that the first open left. Each open
 sample        verl: its dataset's row, qwen-vl-utils, the chat template and the processor. rldata: PromptDataset[i].
 verl row      verl: the same, which is less than verl 0.6 does for a row. rldata: RLHFDataset[i], with padding,
               positions, PIL images and float pixels.
-rollouts      verl: one row, repeated, through AgentLoopWorker.generate_sequences (the single-turn loop and its
-              post-processing), with a server that answers at once. rldata: PromptDataset[i], the prompt ids for the
-              engine, and the Packs of that prompt with the same responses. A Pack's float pixels are made later, on
-              the model's device; the next line makes them too, on the CPU.
+rollouts      verl: one row, repeated and pickled as Ray would, through AgentLoopWorker.generate_sequences (the
+              single-turn loop and its post-processing), with a server that answers at once. rldata: PromptDataset[i],
+              pickled as a loader's worker would, the prompt ids for the engine, and the Pack of that prompt with the
+              same responses. Its float pixels are made later, on the model's device; the next line adds them.
 pixel bytes   What those results hold: verl's float pixel values, and the Packs' uint8 media.
 agent loop    verl's side of "rollouts", on its own dataset and on RLHFChatDataset. Fetching the row is included.
 """
@@ -30,8 +30,10 @@ os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", HF_HUB_OF
 import argparse
 import asyncio
 import contextlib
+import gc
 import io
 import multiprocessing
+import pickle
 import random
 import sys
 import tempfile
@@ -108,13 +110,14 @@ class Sides:
 
         def roll_out(index):
             batch = verl.DataProto.from_single_dict(rl_dataset.collate_fn([dataset[index]])).repeat(self.n)
+            batch.non_tensor_batch = pickle.loads(pickle.dumps(batch.non_tensor_batch))  # its way to the worker
             inputs = loop.run_until_complete(worker.generate_sequences(batch)).non_tensor_batch["multi_modal_inputs"]
             return sum(value.nbytes for row in inputs for key, value in row.items() if key.startswith("pixel_values"))
 
         return roll_out
 
     def packed(self, dataset, index, floats=False):
-        sample = dataset[index]
+        sample = pickle.loads(pickle.dumps(dataset[index]))
         _ = sample.prompt_ids
         group = Group(sample, tuple(Response.sampled(RESPONSE) for _ in range(self.n)))
         [pack] = pack_groups([group], self.limit + self.n * len(RESPONSE))
@@ -147,6 +150,7 @@ def timed_open(open_dataset, cache):
         dataset = open_dataset(cache)
         sender.send((time.process_time() - began, len(dataset)))
 
+    gc.freeze()  # or a collection in the child would copy the whole heap
     process = context.Process(target=child)
     process.start()
     process.join()

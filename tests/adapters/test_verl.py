@@ -178,6 +178,15 @@ def test_the_processor_arrives_at_our_ids_whatever_the_text_and_limits(make, pro
     assert "abacus" in processor.tokenizer.decode(found[3])
 
 
+def test_a_model_of_the_generic_family_gets_messages_but_no_guessed_positions(make, processor, tiny_model):
+    processor.config = transformers.AutoConfig.from_pretrained(tiny_model())
+    processor.config.model_type = "stranger"
+    dataset = make(RLHFChatDataset, MIXED)
+    assert [len(ids_in_verl(processor, row)) for row in dataset] == dataset.lengths.tolist()
+    with pytest.raises(ConfigError, match="stranger positions"):
+        make(RLHFDataset, MIXED)
+
+
 def test_the_index_knows_whether_verl_renders_again(make):
     rows = [verl_row("<|im_end|>")]
     exact, spaced = (make(RLHFDataset, rows, return_raw_chat=flag).lengths[0] for flag in (False, True))

@@ -69,7 +69,7 @@ def assert_batch_equals_processor(folder, tmp_path):
     """Ids and pixels of a mixed Batch, against the processor of whichever transformers is installed."""
     processor = transformers.AutoProcessor.from_pretrained(folder)
     rows = [*clean_rows(), verl_row("<video>What happens?", videos=[write_clip(tmp_path / "clip.mp4")])]
-    samples = make_samples(processor, rows, tmp_path)
+    samples = make_samples(processor, rows, tmp_path, stable_size=True)  # follows 5.10 on Qwen3-VL's clips
     inputs, expected = Collator(processor)(samples).model_inputs("cpu"), processed(processor, rows, samples)
     for key in expected.keys() - {"second_per_grid_ts"}:  # 4.57 takes that from an argument, not from the clip
         assert torch.equal(inputs[key], expected[key]), key

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 # The keys of verl 0.6.1 to 0.9.1 that are not settings of ours. Its `custom_cls` names the class being built.
 VERL_KEYS = frozenset(
     """
-    audio_key chat_template_func continuous_token custom_cls datagen filter_prompts function_tool_path gen_batch_size
+    audio_key chat_template_func custom_cls datagen filter_prompts function_tool_path gen_batch_size
     image_patch_size mm_processor_kwargs need_tools_kwargs return_raw_input_ids reward_fn_key sampler tokenizer
     tool_config_path train_max_samples trust_remote_code use_shm val_batch_size val_max_samples
     validation_shuffle
@@ -70,29 +70,33 @@ def tool_schemas(node: dict[str, Any]) -> Tools:
     return tuple(tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True) for tool in tools)
 
 
-def default_agent(config: Any) -> str:
+def default_agent(config: Any) -> str | None:
     """The loop that verl runs on rows without an `agent_name`. The key lies outside `data`, in the node's parent."""
     if OmegaConf.is_config(config):
         with suppress(OmegaConfBaseException):  # a node with no parent
-            return str(OmegaConf.select(config, "..actor_rollout_ref.rollout.agent.default_agent_loop") or SINGLE_TURN)
-    return SINGLE_TURN
+            name: str | None = OmegaConf.select(config, "..actor_rollout_ref.rollout.agent.default_agent_loop")
+            return name
+    return None
 
 
 def with_options(processor: Any, options: dict[str, Any] | None) -> Any:
     """A copy of the processor whose own settings are the `mm_processor_kwargs` that verl will call it with."""
     if not options or not hasattr(processor, "image_processor"):
         return processor
-    for key in options.keys() & {"fps", "num_frames", "min_frames", "max_frames", "do_sample_frames"}:
-        raise ConfigError(f"data.mm_processor_kwargs.{key}: rldata picks the frames. Use data.video_fps or max_frames.")
+    if timing := options.keys() & {"fps", "num_frames", "min_frames", "max_frames", "do_sample_frames"}:
+        raise ConfigError(
+            f"data.mm_processor_kwargs.{min(timing)}: rldata picks the frames. Use data.video_fps or data.max_frames."
+        )
     processor, unused = copy.copy(processor), options.keys() - {"sampling_rate"}
     for name in ("image_processor", "video_processor"):
         if part := copy.copy(getattr(processor, name, None)):
-            taken = {key: options[key] for key in part.valid_kwargs.__annotations__ if key in options}
+            accepted = part.valid_kwargs.__annotations__ if hasattr(part, "valid_kwargs") else vars(part)
+            taken = {key: options[key] for key in accepted if key in options}
             unused -= taken.keys()
             _configure(part, taken)
             setattr(processor, name, part)
-    for key in sorted(unused):
-        raise ConfigError(f"data.mm_processor_kwargs.{key}: {type(processor).__name__} has no such setting. Remove it.")
+    if unused:
+        raise ConfigError(f"data.mm_processor_kwargs.{min(unused)}: the processor has no such setting. Remove it.")
     return processor
 
 

@@ -7,6 +7,7 @@ import os
 import uuid
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import torch
@@ -62,10 +63,10 @@ async def media_in(
     messages: list[dict[str, Any]], patch_size: int, config: Any
 ) -> tuple[list[Image.Image] | None, list[Video] | None]:
     """New lists on every call, since verl's tool loop appends to them."""
-    images, videos = [], []
-    for part in (
-        part for message in messages if isinstance(message.get("content"), list) for part in message["content"]
-    ):
+    images: list[Any] = []
+    videos: list[Any] = []
+    contents = [message["content"] for message in messages if isinstance(message.get("content"), list)]
+    for part in chain.from_iterable(contents):
         if (kind := part.get("type")) in ("image", "video"):
             medium = part[kind] if _is_final(part) else await asyncio.to_thread(_sized, part, patch_size, config)
             (videos if kind == "video" else images).append(medium)

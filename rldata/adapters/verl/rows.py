@@ -12,13 +12,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from rldata.adapters.typed_tokens import with_tokens_spaced
 from rldata.adapters.verl import config as verl_config
 from rldata.config.section import plain
 from rldata.dataset.dataset import PromptRows
 from rldata.dataset.order import Order
 from rldata.errors import ConfigError, RowError
 from rldata.families.chat import Tools, _with_tools_as_text
-from rldata.families.encode import BREAK
 from rldata.records.record import Record
 from rldata.records.values import from_json_text
 
@@ -26,7 +26,6 @@ logger = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
-ZERO_WIDTH_SPACE = "\u200b"
 # Columns of these names would overwrite verl's own fields, or clash with the arguments of its agent loop.
 RESERVED = frozenset(
     """
@@ -59,6 +58,7 @@ class VerlRows(PromptRows[Row]):
             raise wrong_class(not self.gives_messages)
         settings = verl_config.settings_of(node | ({"max_samples": max_samples} if (max_samples or 0) > 0 else {}))
         self._tools = verl_config.tool_schemas(node)
+        self._default_agent = verl_config.default_agent(config)
         self._needs_tools_kwargs = node.get("need_tools_kwargs", False)
         self._rendered_again = self.gives_messages or settings.return_raw_chat
 
@@ -73,7 +73,7 @@ class VerlRows(PromptRows[Row]):
                 raise unclear from unclear.__cause__
 
         # verl reads these two columns itself, and fails on a None.
-        fillers = {"agent_name": verl_config.default_agent(config), "priority": 0}
+        fillers = {"agent_name": self._default_agent or verl_config.SINGLE_TURN, "priority": 0}
         self._blank = {name: fillers.get(name) for name in self.index.columns if name not in RESERVED}
         if moved := sorted(RESERVED & self.index.columns.keys()):
             logger.warning("verl has its own use for the names %s, so those columns go into extra_info.", moved)
@@ -104,21 +104,9 @@ class VerlRows(PromptRows[Row]):
         record = replace(record, tools=(*given, *own))
         if not self._rendered_again:
             return record
-        if (
-            own and self.family.chat.conversation(record)[1]
-        ):  # the template would show them, but verl passes only its own
+        if own and self.family.chat.conversation(record)[1]:  # the template shows tools, but verl passes only its own
             record = replace(record, messages=_with_tools_as_text(record.messages, own), tools=given)
-        # verl's tokenizer would take a typed <|im_end|> for the real one. An invisible space keeps it text.
-        encoder = self.family.encoder
-        messages = tuple(
-            replace(
-                message,
-                parts=tuple(map(_spaced, encoder.escape_parts(message.parts))),
-                extra=_spaced(encoder.escape(message.extra)),
-            )
-            for message in record.messages
-        )
-        return replace(record, messages=messages, tools=tuple(_spaced(encoder.escape(record.tools))))
+        return with_tokens_spaced(record, self.family.encoder)
 
     def columns_of(self, record: Record) -> Row:
         """The keys that rows of both shapes have, whatever the file's layout."""
@@ -144,6 +132,9 @@ class VerlRows(PromptRows[Row]):
     def messages_of(self, record: Record, media_parts: Iterable[Row], typed: bool) -> list[Row]:
         """`raw_prompt`. Content is a list of parts if `typed`, or if the template may need that; else a string."""
         typed = typed or (self.family.has_vision and not self.family.packs)
+        if self.gives_messages and (record.columns.get("agent_name") or self._default_agent) == verl_config.SINGLE_TURN:
+            # verl's filter counts its schemas on these rows too, but that loop could never run them.
+            record = replace(record, tools=tuple(tool for tool in record.tools if tool not in self._tools))
         media = iter(media_parts)
         messages = []
         for message in self.family.chat.conversation(record)[0]:
@@ -161,11 +152,3 @@ class VerlRows(PromptRows[Row]):
     def _edit_probe(self, first: int, rows: int) -> list[Any]:
         """The index key also needs what `adapt` depends on."""
         return [*super()._edit_probe(first, rows), self._tools, self._rendered_again]
-
-
-def _spaced(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {_spaced(key): _spaced(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_spaced(item) for item in value]
-    return value.replace(BREAK, ZERO_WIDTH_SPACE) if isinstance(value, str) else value

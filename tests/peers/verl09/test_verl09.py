@@ -246,6 +246,14 @@ def test_the_tool_loop_sees_the_schemas_that_were_counted(tiny_model, tmp_path, 
     assert ["sunny" in run.tokenizer.decode(ids) for ids in output.batch["responses"]] == [True, True, False, True]
 
 
+def test_schemas_count_but_are_not_shown_where_the_default_loop_cannot_run_them(tiny_model, tmp_path, tools_file):
+    path = write_parquet(tmp_path / "rows.parquet", clean_rows())
+    overrides = [f"actor_rollout_ref.rollout.multi_turn.function_tool_path={tools_file}"]
+    plain, run = Run(tiny_model(), path, OURS), Run(tiny_model(), path, OURS, overrides=overrides)
+    assert run.prompts(run.roll_out()) == plain.planned_ids()
+    assert (run.dataset.lengths > plain.dataset.lengths).all()
+
+
 @pytest.mark.parametrize("model_type", ["qwen2_5_vl", "qwen3_vl"])
 def test_verls_processor_call_arrives_at_our_ids_for_any_size_and_limits(tiny_model, tmp_path, model_type):
     rng = random.Random(0)
