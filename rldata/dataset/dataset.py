@@ -72,6 +72,10 @@ class PromptRows(Dataset[Item]):
     def check_row(self, record: Record, plan: Plan) -> None:
         """For a view that cannot take every row: raise a RowError."""
 
+    def index_key(self) -> list[Any]:
+        """What decides a row's length besides the data, the settings and the code. A view adds its own state."""
+        return [self._truncates]
+
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -199,7 +203,7 @@ class PromptRows(Dataset[Item]):
     def _chunks(self, wanted: NDArray[np.int64]) -> list[Chunk]:
         is_wanted = np.zeros(len(self.shelf), bool)
         is_wanted[wanted] = True
-        how = (FORMAT, code_digest(type(self), type(self.family)), self.family.fingerprint(), self._truncates)
+        how = (FORMAT, code_digest(type(self), type(self.family)), self.family.fingerprint(), self.index_key())
         chunks = []
         for file, parser, first in zip(self.files, self.shelf.parsers, self.shelf.starts.tolist(), strict=False):
             key = digest(how, file.digest, parser.fingerprint(), self._edit_probe(first, len(file)))

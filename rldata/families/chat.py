@@ -57,7 +57,7 @@ class Chat:
         if any(message.extra.get("tool_calls") for message in messages) and not self._shows_tool_calls:
             messages = tuple(map(_with_calls_as_text, messages))
         if tools and not self._shows_tools:
-            return _with_tools_as_text(messages, tools), ()
+            return with_tools_as_text(messages, tools), ()
         return messages, tools
 
     def prompt(self, record: Record) -> str:
@@ -138,7 +138,7 @@ def _with_calls_as_text(message: Message) -> Message:
     return Message(message.role, tuple(parts), extra)
 
 
-def _with_tools_as_text(messages: Messages, tools: Tools) -> Messages:
+def with_tools_as_text(messages: Messages, tools: Tools) -> Messages:
     """The form that Qwen models learnt: schemas in the system turn, results in a user turn."""
     prompt = TOOLS_PROMPT.format(schemas="\n".join(map(_json, tools)))
     if messages[0].role == "system":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from rldata.errors import RLDataError
@@ -64,14 +65,18 @@ class QwenInputs(MediaInputs):
     def patches(self, pixels: torch.Tensor, device: Device = None) -> torch.Tensor:
         """[3, H, W] or [T, 3, H, W] to [patches, 3 x temporal x patch x patch]. Only uint8 crosses to the device."""
         patch, merge, temporal = self.patch_size, self.merge_size, self.temporal_patch_size
-        frames = 1 if pixels.ndim == 3 else temporal  # a picture is normalised once, then shown in every frame
+        frames = 1 if pixels.ndim == 3 else temporal  # a picture fills every frame of its grid step
         rows, columns = (side // (patch * merge) for side in pixels.shape[-2:])
-        cut = pixels.to(device).contiguous().view(-1, frames, 3, rows, merge, patch, columns, merge, patch)
+        cut = pixels.to(device).reshape(-1, frames, 3, rows, merge, patch, columns, merge, patch)
         cut = cut.permute(0, 3, 6, 4, 7, 2, 1, 5, 8).reshape(-1, 3, frames, patch * patch)
+        shape = (len(cut), 3, temporal, patch * patch)
+        # numpy asks for huge pages, which spares hundreds of page faults a picture.
+        values = (
+            torch.from_numpy(np.empty(shape, np.float32)) if cut.is_cpu else cut.new_empty(shape, dtype=torch.float32)
+        )
         scale = self.image_scale if pixels.ndim == 3 else self.video_scale
-        values = (cut.double() * scale.first).float() if scale.first else cut.float()
         mean, std = torch.tensor([scale.mean, scale.std], device=device).view(2, 3, 1, 1)
-        return torch.div(values.sub_(mean).expand(-1, -1, temporal, -1), std).reshape(len(cut), -1)
+        return values.copy_(cut.double() * scale.first if scale.first else cut).sub_(mean).div_(std).flatten(1)
 
     def check(self, row: Loaded) -> None:
         super().check(row)

@@ -18,7 +18,7 @@ from rldata.config.section import plain
 from rldata.dataset.dataset import PromptRows
 from rldata.dataset.order import Order
 from rldata.errors import ConfigError, RowError
-from rldata.families.chat import Tools, _with_tools_as_text
+from rldata.families.chat import Tools, with_tools_as_text
 from rldata.records.record import Record
 from rldata.records.values import from_json_text
 
@@ -105,7 +105,7 @@ class VerlRows(PromptRows[Row]):
         if not self._rendered_again:
             return record
         if own and self.family.chat.conversation(record)[1]:  # the template shows tools, but verl passes only its own
-            record = replace(record, messages=_with_tools_as_text(record.messages, own), tools=given)
+            record = replace(record, messages=with_tools_as_text(record.messages, own), tools=given)
         return with_tokens_spaced(record, self.family.encoder)
 
     def columns_of(self, record: Record) -> Row:
@@ -149,6 +149,5 @@ class VerlRows(PromptRows[Row]):
         chosen = record.extra_info.get("tool_selection") or by_name
         return tuple(by_name[name] for name in chosen if name in by_name)
 
-    def _edit_probe(self, first: int, rows: int) -> list[Any]:
-        """The index key also needs what `adapt` depends on."""
-        return [*super()._edit_probe(first, rows), self._tools, self._rendered_again]
+    def index_key(self) -> list[Any]:
+        return [*super().index_key(), self._tools, self._rendered_again]
