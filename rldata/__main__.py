@@ -81,11 +81,11 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def log_to_stderr() -> None:
+def log_to_stderr(command: str) -> None:
     logging.basicConfig(format="%(message)s")
     warnings.filterwarnings("ignore", "'set_vital' is deprecated")  # torchdata's call, which no user can change
-    # Under torchrun the other ranks would repeat what the first says.
-    logging.getLogger("rldata").setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
+    if os.environ.get("RANK", "0") == "0":  # under torchrun, the other ranks would repeat all but their warnings
+        logging.getLogger("rldata.demo" if command == "demo" else "rldata").setLevel(logging.INFO)
 
 
 def fail(message: str) -> int:
@@ -100,7 +100,7 @@ def fail(message: str) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse(argv)
-    log_to_stderr()
+    log_to_stderr(args.command)
     try:
         return run(args)
     except RLDataError as error:

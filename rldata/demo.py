@@ -1,4 +1,4 @@
-"""The whole of rldata in two minutes, offline: a tiny Qwen2.5-VL learns to name colours in pictures and in text."""
+"""The whole of rldata in a minute or two, offline: a tiny Qwen2.5-VL learns to name colours in pictures and in text."""
 
 import io
 import logging
@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 COLOURS = {"red": (220, 40, 40), "green": (40, 180, 60), "blue": (40, 70, 220), "yellow": (235, 215, 40)}
 THINGS = ("cup", "hat", "car", "box", "pen", "door", "boat", "sock", "kite", "lamp", "bag", "ball")
 WORDS = (*COLOURS, *THINGS, "The ", " is ", "What colour is it?")
-STEPS, WARM_UP_STEPS = 100, 20
+STEPS, WARM_UP_STEPS = 120, 20
 TRAINED_ON, HELD_OUT = 900, 200  # image rows; training has a third as many text rows
 MARKER = ".rldata-demo"
 ENTRIES = (MARKER, "model", "train.parquet", "val.parquet", "val_shuffled.parquet", "config.yaml", "run")
@@ -82,13 +82,13 @@ def settings(root: str) -> dict[str, Any]:
             "train_files": f"{root}/train.parquet",
             "val_files": f"{root}/val.parquet",
             "max_response_length": 2,
-            "train_batch_size": 16,
+            "train_batch_size": 32,
             "dataloader_num_workers": 0,
         },
         "rollout": {"n": 8},
         "reward": {"name": "exact_match"},
-        "actor": {"lr": 1e-3, "entropy_coeff": 0.05},
-        "trainer": {"total_training_steps": STEPS, "test_freq": 25, "output_dir": f"{root}/run"},
+        "actor": {"lr": 5e-4, "entropy_coeff": 0.05},  # at a higher rate, some runs give up on one colour
+        "trainer": {"total_training_steps": STEPS, "test_freq": 40, "output_dir": f"{root}/run"},
     }
 
 

@@ -56,7 +56,7 @@ def test_the_demo_learns_from_the_images(whole_demo):
 @pytest.mark.slow
 def test_the_demo_task_learns_under_torchrun_with_ulysses(whole_demo, tmp_path):
     overrides = ["actor.ulysses_sequence_parallel_size=2", f"trainer.output_dir={tmp_path}", "trainer.test_freq=0"]
-    overrides.append("trainer.total_training_steps=70")
+    overrides.append("trainer.total_training_steps=90")
     result = torchrun("train", whole_demo[0] / "config.yaml", *overrides)
     assert result.returncode == 0, result.stderr
     assert lines(tmp_path)[0]["reward"] < 0.4 and lines(tmp_path)[-1]["val/reward/images"] >= 0.9
