@@ -3,12 +3,16 @@
 import io
 import re
 
+import pytest
 import torch
 import transformers
 from PIL import Image
 
 QWEN_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
 REAL_FOLDERS = {"qwen2_vl": "qwen2-vl", "qwen2_5_vl": "qwen2.5-vl", "qwen3_vl": "qwen3-vl"}
+needs_reference_release = pytest.mark.skipif(
+    tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27), reason="positions follow transformers 5.27"
+)
 
 
 def rendered(processor, row):
@@ -44,7 +48,14 @@ def load_model(folder):
 
 def positions(model, inputs):
     """The model's own [3, rows, L]."""
-    keys = ("input_ids", "attention_mask", "mm_token_type_ids", "image_grid_thw", "video_grid_thw", "second_per_grid_ts")
+    keys = (
+        "input_ids",
+        "attention_mask",
+        "mm_token_type_ids",
+        "image_grid_thw",
+        "video_grid_thw",
+        "second_per_grid_ts",
+    )
     return model.model.get_rope_index(**{key: inputs[key] for key in keys if key in inputs})[0]
 
 

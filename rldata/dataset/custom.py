@@ -1,6 +1,5 @@
 """Opens a dataset as the class that data.custom_cls names."""
 
-import functools
 from typing import Any, SupportsIndex
 
 from rldata.config import DataConfig, Plugin
@@ -24,11 +23,7 @@ def _subclass(plugin: Plugin, view: View) -> View:
     custom = load_plugin(plugin.path, plugin.name, "data.custom_cls")
     if not (isinstance(custom, type) and issubclass(custom, PromptDataset)):
         raise ConfigError(f"data.custom_cls: {plugin.name} must be a subclass of rldata.PromptDataset.")
-    return _combined(plugin, custom, view)
 
-
-@functools.cache
-def _combined(plugin: Plugin, custom: View, view: View) -> View:
     # A spawned worker cannot import a file's module by name, so it loads the plugin again.
     def reduce(self: Any, protocol: SupportsIndex) -> tuple[Any, ...]:
         return _blank, (plugin, view), self.__dict__

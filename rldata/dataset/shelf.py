@@ -1,8 +1,9 @@
 """The files of a dataset side by side, with their rows numbered straight through."""
 
 import logging
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,12 @@ from rldata.config.section import Section
 from rldata.errors import ConfigError, Origin, RowError
 from rldata.records.layout import RowParser
 from rldata.records.record import Record
-from rldata.records.sources import RowFile, open_source
+from rldata.records.rowfile import Row, RowFile
+from rldata.records.sources import open_source
 
 logger = logging.getLogger(__name__)
 
-Row = dict[str, Any]
+DESCRIBED_ROWS = 16
 
 
 class _Argument(Section):
@@ -66,15 +68,14 @@ class Shelf:
         return np.array(self.owners)[np.searchsorted(self.starts, rows, side="right") - 1]
 
     def describe(self, edit: Callable[[int, Row], Row]) -> None:
-        """Say, once a source, which columns were chosen."""
+        """Say, once a source, which columns were chosen. Rows differ in which they fill, so several are looked at."""
         for number, source in enumerate(self.sources):
-            file = self.owners.index(number)
-            for row in range(self.starts[file], self.starts[file + 1])[:100]:
-                try:
-                    logger.info("%s: %s", source.path, self.parsers[file].describe(edit(row, self.read(row))))
-                    break
-                except RowError:
-                    continue  # it is reported with the other bad rows
+            start, stop = self.starts[[bisect_left(self.owners, number), bisect_right(self.owners, number)]].tolist()
+            choices: dict[str, None] = {}
+            for row in range(start, stop, (stop - start) // DESCRIBED_ROWS + 1):
+                with suppress(RowError):  # it is reported with the other bad rows
+                    choices |= dict.fromkeys(self.parsers[self._locate(row)[0]].describe(edit(row, self.read(row))))
+            logger.info("%s: %s", source.path, ", ".join(choices) or "no known column")
 
     def _locate(self, row: int) -> tuple[int, int]:
         file = bisect_right(self.starts, row) - 1

@@ -31,7 +31,8 @@ class QwenFamily(Family):
     def __init__(self, processor: Any, model_config: Any, settings: DataConfig) -> None:
         super().__init__(processor, model_config, settings)
         images = processor.image_processor
-        if not (images.do_resize and images.do_rescale and images.do_normalize) or images.resample != Image.BICUBIC:
+        bicubic = images.resample == Image.Resampling.BICUBIC
+        if not (bicubic and images.do_resize and images.do_rescale and images.do_normalize):
             raise ConfigError("The image processor must resize (bicubic), rescale and normalise, as Qwen's do.")
         token_ids = {kind: getattr(processor, f"{kind}_token_id") for kind in ("image", "video")}
         self._kinds = {id_: kind for kind, id_ in token_ids.items()}

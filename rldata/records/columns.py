@@ -32,14 +32,13 @@ class Columns:
     named: dict[str, str]  # the filled columns by their lower-case names
     unused_media: tuple[str, ...]
 
-    def __str__(self) -> str:
+    def describe(self) -> list[str]:
         chosen = {"prompt": self.prompt, "images": self.image, "videos": self.video, "answer": self.answer}
         words = [f'{role} from "{column}"' for role, column in chosen.items() if column]
         if self.typed_path:
             words.append('media from "{}" by "{}"'.format(*self.typed_path))
         extras = ("chosen", "rejected", "tools") + (() if self.verl else ("system", "options"))
-        words += [f'{role} from "{self.named[role]}"' for role in extras if role in self.named]
-        return ", ".join(words) or "no known column"
+        return words + [f'{role} from "{self.named[role]}"' for role in extras if role in self.named]
 
 
 def choose_columns(

@@ -46,8 +46,8 @@ class RowParser:
             "http": [settings.http_timeout, settings.http_max_bytes] if settings.allow_http else None,
         }
 
-    def describe(self, row: Row) -> str:
-        return str(self._columns(row))
+    def describe(self, row: Row) -> list[str]:
+        return self._columns(row).describe()
 
     def parse(self, row: Row, origin: Origin) -> Record:
         try:

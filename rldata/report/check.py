@@ -116,6 +116,6 @@ def _lines(report: dict[str, Any], limit: int) -> Iterator[str]:
     for warning in report["warnings"]:
         yield f"  warning  {warning['rows']} rows: {warning['text']}; the first is {warning['first']}"
     for row in report["bad_rows"][:LISTED_ROWS]:
-        yield f"  bad      {row['where']}: {row['cause']}. {row['fix']}."
+        yield f"  bad      {row['where']}: {row['cause']}. {row['fix']}, or set data.on_bad_row=drop."
     if report["bad"] > LISTED_ROWS:
         yield f"  bad      ... and {report['bad'] - LISTED_ROWS} more; --json lists them all."

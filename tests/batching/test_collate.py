@@ -90,6 +90,7 @@ def test_each_key_follows_its_own_rule():
     assert padded["pixel_attention_mask"].amax((2, 3)).tolist() == [[1, 0], [0, 0], [1, 1]]
 
 
+@reference.needs_reference_release
 def test_responses_follow_their_prompts_and_positions_run_on(processor, samples, tiny_model):
     batch = Collator(processor)(samples).with_responses(Response.sampled(ids) for ids in ([7, 8, 9], [5], [3, 4]))
     inputs = batch.model_inputs()

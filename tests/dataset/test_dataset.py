@@ -118,3 +118,11 @@ def test_a_failing_edit_row_names_the_row(processor, tmp_path):
 
     with pytest.raises(RowError, match=r"line 1: Careless\.edit_row raised KeyError: 'question'"):
         Careless(write_jsonl(tmp_path / "rows.jsonl", [verl_row("Hi")]), processor)
+
+
+def test_the_chosen_columns_are_said_once_a_source(processor, tmp_path, caplog):
+    rows = [{"Question": "Hi", "answer": 1}, {"Question": "Hi", "answer": 2, "image": png(9, 9)}]
+    with caplog.at_level("INFO", "rldata"):
+        make_dataset(processor, rows, tmp_path)
+    (line,) = caplog.messages
+    assert line.endswith('prompt from "Question", answer from "answer", images from "image"')

@@ -11,12 +11,8 @@ from transformers import AutoProcessor
 from rldata import Collator, ConfigError, PromptDataset, RowError
 from tests import reference
 from tests.clips import write_clip
-from tests.reference import QWEN_TYPES, REAL_FOLDERS
+from tests.reference import QWEN_TYPES, REAL_FOLDERS, needs_reference_release
 from tests.rows import make_dataset, make_samples, noise, png, verl_row, write_jsonl, write_parquet
-
-needs_reference_release = pytest.mark.skipif(
-    tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27), reason="positions follow transformers 5.27"
-)
 
 
 def mixed_rows(tmp_path):
@@ -86,7 +82,10 @@ def test_pixels_are_bit_identical_over_random_sizes_and_limits(backend, tiny_mod
         high = low + rng.randrange(60000)
         rows = [verl_row("<image>", [png(rng.randint(2, 300), rng.randint(2, 300), seed)]) for seed in range(5)]
         per_image = [verl_row("<image>", [row["images"][0] | {"min_pixels": low, "max_pixels": high}]) for row in rows]
-        expected = reference.processed(processor, rows, size={"shortest_edge": low, "longest_edge": high})
+        limits = {"size": {"shortest_edge": low, "longest_edge": high}}
+        if transformers.__version__ < "5":  # where these two win over `size`
+            limits = {"min_pixels": low, "max_pixels": high}
+        expected = reference.processed(processor, rows, **limits)
         for samples in (
             make_samples(processor, rows, tmp_path, min_pixels=low, max_pixels=high),
             make_samples(processor, per_image, tmp_path, max_pixels=900),
@@ -114,6 +113,7 @@ def test_pillow_resize_is_qwen_vl_utils_then_the_processor(processor, tmp_path):
     assert (images[1].height * images[1].width, samples[1].plan.patches) == (3 * 784, 8 * 4)  # resized twice
 
 
+@needs_reference_release
 @pytest.mark.parametrize("model_type", QWEN_TYPES)
 def test_planned_length_is_loaded_length(model_type, tiny_model, tmp_path):
     processor, rng = AutoProcessor.from_pretrained(tiny_model(model_type)), random.Random(1)

@@ -227,7 +227,7 @@ def test_two_readings_are_named_and_a_key_settles_them(fields, key, tmp_path):
     with pytest.raises(ConfigError, match=rf'rows\.jsonl: .* or "{column}"\. Set data\.{key}'):
         record(row, tmp_path)
     file, parser = open_parser(tmp_path / "rows.jsonl", tmp_path, **{key: column})
-    assert f'from "{column}"' in parser.describe(file.row(0))
+    assert f'from "{column}"' in str(parser.describe(file.row(0)))
 
 
 def test_configured_keys(tmp_path):
