@@ -16,7 +16,7 @@ def accuracies(printed):
 
 
 def test_the_demo_runs_twice_in_one_folder_and_keeps_other_files(tmp_path, monkeypatch, capsys):
-    for name, value in {"STEPS": 1, "WARM_UP_STEPS": 1, "TRAINED_ON": 16, "HELD_OUT": 4}.items():
+    for name, value in {"STEPS": 1, "WARM_UP_STEPS": 1, "TRAINED_ON": 24, "HELD_OUT": 4}.items():
         monkeypatch.setattr(demo, name, value)
     root = tmp_path / "a [b] ${c}"
     root.mkdir()

@@ -79,7 +79,9 @@ def test_flags_and_overrides_go_in_any_order(monkeypatch):
 
 @pytest.mark.parametrize("override", ["model.path=./nowhere", "data.train_files=nowhere.parquet"])
 def test_a_bad_path_gives_a_short_message(override, tiny_model, tmp_path, capsys):
-    assert main(["train", str(write_config(tmp_path, tiny_model())), override]) == 1
+    config = write_config(tmp_path, tiny_model())
+    capsys.readouterr()  # writing the model shows a progress bar
+    assert main(["train", str(config), override]) == 1
     said = capsys.readouterr().err
     assert said.startswith("Error: ") and "nowhere" in said and len(said.splitlines()) <= 2
     assert not (tmp_path / "out").exists()
