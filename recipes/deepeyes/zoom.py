@@ -6,7 +6,8 @@ from typing import Any
 from PIL import Image
 
 from rldata.families.plan import MediaPlan, Sample
-from rldata.media.image import decode_image, to_pil
+from rldata.media.image import decode_image
+from rldata.media.pixels import to_pil
 from rldata.media.refs import ImageRef
 
 MIN_SIDE = 28  # original pixels: one token

@@ -16,11 +16,9 @@ from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 from rldata.errors import RowError
 from rldata.media.files import blaming, name_of, open_file
 from rldata.media.limits import MAX_IMAGE_PIXELS, check_pixels
-from rldata.media.pixels import from_pil, pad_white, pillow_resize, resize, to_pil
+from rldata.media.pixels import from_pil
 from rldata.media.plain import decode_plain
 from rldata.media.refs import ImageRef, Size
-
-__all__ = ["decode_image", "pad_white", "pillow_resize", "probe_image", "resize", "to_pil", "upright"]
 
 Image.init()
 # Not all that Pillow knows: it hands EPS to Ghostscript, and decodes icons as it opens them.

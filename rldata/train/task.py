@@ -47,7 +47,7 @@ def open_task(config: Config) -> Task:
     data = with_tools(config, toolbox).data
     train, val = open_dataset(data.train_files, processor, data, model_config), None
     if data.val_files:
-        val = open_dataset(data.val_files, processor, data.model_copy(update={"max_samples": -1}), model_config)
+        val = open_dataset(data.val_files, processor, data.for_validation(), model_config)
 
     check_tools(toolbox, train.family)
     _check_longest_row(config, train)

@@ -11,7 +11,8 @@ from PIL import Image, ImageFile, ImageOps
 from qwen_vl_utils.vision_process import to_rgb
 
 from rldata.errors import RowError
-from rldata.media.image import decode_image, pad_white, pillow_resize, probe_image, resize, to_pil
+from rldata.media.image import decode_image, probe_image
+from rldata.media.pixels import pad_white, pillow_resize, resize, to_pil
 from rldata.media.refs import ImageRef
 
 

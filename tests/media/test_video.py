@@ -8,7 +8,7 @@ from PIL import Image
 from qwen_vl_utils import vision_process as qwen
 
 from rldata.errors import RowError
-from rldata.media.image import resize
+from rldata.media.pixels import resize
 from rldata.media.refs import Frames, ImageRef, VideoRef
 from rldata.media.video import VideoInfo, decode_video, probe_video, select_frames
 from tests.clips import frame_of, index_of, write_clip

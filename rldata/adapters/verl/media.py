@@ -19,7 +19,8 @@ from rldata.errors import Origin, RowError
 from rldata.families.load import load_medium
 from rldata.families.plan import MediaPlan
 from rldata.families.qwen_sizes import Sizer, padded
-from rldata.media.image import probe_image, to_pil
+from rldata.media.image import probe_image
+from rldata.media.pixels import to_pil
 from rldata.media.refs import ImageRef, VideoRef
 from rldata.media.video import probe_video, select_frames
 from rldata.records.media import MediaReader

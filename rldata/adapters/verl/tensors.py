@@ -14,7 +14,7 @@ from rldata.adapters.verl.rows import Row, VerlRows, wrong_class
 from rldata.errors import ConfigError
 from rldata.families.encode import unescape
 from rldata.families.plan import Plan, Sample
-from rldata.media.image import to_pil
+from rldata.media.pixels import to_pil
 from rldata.records.record import Record
 
 # Positions are in the row already; verl's actor would join these keys like pixels, and fail.
