@@ -50,7 +50,7 @@ def test_a_file_saved_on_windows_is_the_same_config(path, encoding):
         ("data.max_prompt_length=true", "data.max_prompt_length: .*true or false"),
         ("actor.lr=nan", "actor.lr: "),
         ("data.train_files=[{path: a, wieght: 1}]", 'data.train_files.0.wieght: unknown key. Did you mean "weight"'),
-        ("model=null", "model.path: this key is required"),
+        ("model.path=null", "model.path: this key is required"),
         ("data.seed=${nowhere}", "data.seed: "),
         ("data.seed", "section.key=value"),
         ("data.seed=[1", "Cannot apply"),
@@ -74,6 +74,13 @@ def test_a_sources_own_keys_win_and_omegaconf_nodes_are_taken():
     node = OmegaConf.create({"prompt_key": "q", "train_files": ["a", {"path": "b", "prompt_key": "problem"}]})
     data = DataConfig.parse(node)
     assert [source.with_defaults(data).prompt_key for source in data.train_files] == ["q", "problem"]
+
+
+def test_a_null_leaves_the_default():
+    assert (
+        DataConfig.parse(dict.fromkeys(("cache_dir", "tools", "seed", "max_pixels"))).model_dump()
+        == DataConfig().model_dump()
+    )
 
 
 def test_errors_pickle_whole():

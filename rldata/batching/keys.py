@@ -11,7 +11,6 @@ Values = Sequence[torch.Tensor | None]  # one a row; None where the row lacks th
 Rule = Callable[[Values], torch.Tensor]
 
 PIXELS_AND_GRIDS = {"pixel_values": "image_grid_thw", "pixel_values_videos": "video_grid_thw"}
-TOKEN_TYPES = {"pixel_values": 1, "pixel_values_videos": 2}  # in mm_token_type_ids
 
 
 def join(values: Values) -> torch.Tensor:
@@ -52,29 +51,31 @@ def rule_for(key: str, keys: Iterable[str]) -> Rule:
 
 
 def collate_multi_modal_inputs(rows: Iterable[Mapping[str, Any] | None]) -> dict[str, torch.Tensor]:
-    """One dict for the model from each row's processor keys. A text row is {} or None; all text gives {}."""
+    """One dict for the model from each row's processor keys. A text row is {} or None; all text gives {}.
+
+    Ids and their mask are left out: padding them takes the tokenizer, so it is the Collator's job.
+    """
     tensors = [
         {key: torch.atleast_1d(torch.as_tensor(value)) for key, value in (row or {}).items() if value is not None}
         for row in rows
     ]
     for place, row in enumerate(tensors):
         _check(row, place)
-    keys = list(dict.fromkeys(key for row in tensors for key in row))
+    keys = list(dict.fromkeys(key for row in tensors for key in row if key not in ("input_ids", "attention_mask")))
     return {key: rule_for(key, keys)([row.get(key) for row in tensors]) for key in keys}
 
 
 def _check(row: Mapping[str, torch.Tensor], place: int) -> None:
+    types, has_pixels = row.get("mm_token_type_ids"), any(len(row.get(pixels, ())) for pixels in PIXELS_AND_GRIDS)
+    if types is not None and bool(types.any()) != has_pixels:
+        problem = "pixels but no vision tokens" if has_pixels else "vision tokens but no pixels"
+        raise RLDataError(f"Row {place} of the batch has {problem}.")
     for pixels, grid in PIXELS_AND_GRIDS.items():
         patches = len(row.get(pixels, ()))
         if grid in row and (planned := int(row[grid].prod(-1).sum())) != patches:
             raise RLDataError(
                 f"Row {place} of the batch: {grid} asks for {planned} patches, and {pixels} has {patches}."
             )
-        if "mm_token_type_ids" in row:
-            has_tokens = bool((row["mm_token_type_ids"] == TOKEN_TYPES[pixels]).any())
-            if has_tokens != bool(patches) and (has_tokens or grid in row):
-                problem = f"vision tokens but no {pixels}" if has_tokens else f"{pixels} but no vision tokens"
-                raise RLDataError(f"Row {place} of the batch has {problem}.")
 
 
 def _filled(values: Values) -> list[torch.Tensor]:

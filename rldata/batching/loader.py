@@ -32,11 +32,15 @@ def make_dataloader(
 
     All ranks get as many batches, so without `drop_last` a rank's last may be empty. `options` go to torchdata.
     """
+    if not isinstance(dataset, PromptDataset):
+        raise ConfigError(
+            f"make_dataloader takes a PromptDataset; give a {type(dataset).__name__} to a plain DataLoader."
+        )
     if batch_size < 1 or dp_size < 1 or batch_size % dp_size:
         raise ConfigError(f"The batch size ({batch_size}) must be a multiple of the data-parallel size ({dp_size}).")
     if not 0 <= dp_rank < dp_size:
         raise ConfigError(f"dp_rank is {dp_rank}, but must be from 0 to {dp_size - 1}.")
-    slices = Slices(Order(dataset, batch_size, shuffle, seed), batch_size, drop_last, dp_rank, dp_size)
+    slices = Slices(Order(dataset, batch_size, shuffle, seed or 0), batch_size, drop_last, dp_rank, dp_size)
     if not len(slices):
         raise ConfigError(f"The batch size is {batch_size}, but there are only {len(slices.order)} rows. Lower it.")
     return Loader(dataset, slices, num_workers, options)
@@ -71,6 +75,9 @@ class Fetch:
     """A batch's Samples. An error is returned: raised in a worker, it would lose its row and gain a traceback."""
 
     dataset: PromptDataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
 
     def __getitem__(self, indices: list[int]) -> list[Sample] | RLDataError:
         try:

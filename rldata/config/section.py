@@ -52,11 +52,15 @@ class Section(BaseModel):
     def _reject_unknown_keys(cls, values: Any) -> Any:
         if values is None:  # a YAML section with nothing under it
             return {}
-        for key in values if isinstance(values, Mapping) else ():
+        if not isinstance(values, Mapping):
+            return values
+        for key in values:
             if key not in cls.model_fields:
                 hint = suggestion(str(key), cls.model_fields)
                 raise PydanticCustomError("unknown_key", "unknown key. {hint}", {"key": key, "hint": hint})
-        return values
+        # A null, or a key with nothing after it, leaves the default.
+        fields = cls.model_fields
+        return {key: value for key, value in values.items() if value is not None or fields[key].default is None}
 
     @field_validator("*", mode="before")
     @classmethod

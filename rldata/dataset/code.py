@@ -1,5 +1,6 @@
 """A digest of the code that decides a row's length, so that an index never outlives it."""
 
+import sys
 from pathlib import Path
 from types import CodeType, FunctionType
 
@@ -14,8 +15,11 @@ def code_digest(*classes: type) -> str:
     files = {path for package in PLANNING_PACKAGES for path in (root / package).glob("*.py")}
     names = [cls.__qualname__ for cls in classes]
     for cls in (parent for child in classes for parent in child.__mro__):
-        # Through its methods, since a class that verl loads from a file has no entry in sys.modules.
-        for code in (member.__code__ for member in vars(cls).values() if isinstance(member, FunctionType)):
+        if (file := Path(getattr(sys.modules.get(cls.__module__), "__file__", None) or "")).is_file():
+            files.add(file)
+        # Through its methods too, since a class that verl loads from a file has no entry in sys.modules.
+        members = (getattr(member, "__func__", member) for member in vars(cls).values())
+        for code in (member.__code__ for member in members if isinstance(member, FunctionType)):
             if (file := Path(code.co_filename)).is_file():
                 files.add(file)
             else:  # defined in a notebook or a shell

@@ -19,10 +19,11 @@ from rldata.dataset.bad_rows import count_by_kind, report_dropped, report_replac
 from rldata.dataset.code import code_digest
 from rldata.dataset.index import BAD, FORMAT, Chunk, Measured, chunk_bounds, open_index
 from rldata.dataset.shelf import Shelf
-from rldata.errors import RLDataError, RowError
+from rldata.errors import ConfigError, RLDataError, RowError
 from rldata.families.plan import Plan, Sample
 from rldata.families.table import family_for
 from rldata.families.truncate import too_long, too_long_without_text, truncate, without_text
+from rldata.media.files import files_of
 from rldata.records.record import Record
 
 logger = logging.getLogger(__name__)
@@ -41,6 +42,8 @@ class PromptRows(Dataset[Item]):
     def __init__(self, data_files: Any, processor: Any, config: Any = None, *, model_config: Any = None) -> None:
         self.family = family_for(processor, config, model_config)
         self.settings: DataConfig = self.family.settings
+        if self.settings.custom_cls and type(self) is PromptDataset:
+            raise ConfigError("data.custom_cls is for config files. In Python, call the subclass itself.")
         self.cache = Cache(self.settings.cache_dir)
         self.shelf = Shelf(data_files, self.settings, self.cache)
         self.files = self.shelf.files
@@ -124,7 +127,7 @@ class PromptRows(Dataset[Item]):
                 if self.settings.on_bad_row == "error":
                     raise
                 report_replaced(error, self.cache, self.dropped_list)
-        raise RLDataError(f"No row of its source can be decoded; see {self.cache.writable_folder / self.dropped_list}.")
+        raise RLDataError(f"No row can be decoded; see {self.cache.writable_folder / self.dropped_list}.")
 
     def source_numbers(self) -> NDArray[np.intp]:
         """For each kept row, which entry of `data_files` it came from."""
@@ -220,7 +223,9 @@ class PromptRows(Dataset[Item]):
             for row in range(first, first + rows, rows // PROBED_ROWS + 1):
                 try:
                     record = self._record(row)
-                    probe.append([record.messages, record.tools, record.data_source, record.ground_truth])
+                    probe.append([record.messages, record.tools, record.data_source, record.ground_truth is None])
+                    probe += [self.family.plan_medium(ref) for ref in record.media]
+                    probe += [files_of(ref) for ref in record.media]
                 except RowError as error:
                     probe.append(error.kind)
         return probe
@@ -244,6 +249,7 @@ class PromptRows(Dataset[Item]):
         numbers = self.source_numbers()
         same = np.flatnonzero(numbers == numbers[index])
         yield from map(int, np.concatenate([same[same > index], same[same < index]]))
+        yield from map(int, np.flatnonzero(numbers != numbers[index]))
 
 
 class PromptDataset(PromptRows[Sample]):

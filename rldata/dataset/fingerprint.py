@@ -19,9 +19,10 @@ def fingerprint(dataset: PromptRows[Any]) -> dict[str, Any]:
             "name": file.name.rpartition("/")[2],
             "digest": file.digest,
             "rows": len(file),
-            "keys": shelf.sources[owner].model_dump(include=ROW_KEYS, exclude_none=True),
+            "keys": shelf.sources[owner].model_dump(include=ROW_KEYS, exclude_none=True)
+            | ({"format_prompt": parser.template} if parser.template else {}),
         }
-        for file, owner in zip(shelf.files, shelf.owners, strict=True)
+        for file, owner, parser in zip(shelf.files, shelf.owners, shelf.parsers, strict=True)
     ]
     lengths = dataset.lengths.clip(max=dataset.settings.max_prompt_length)
     return {
@@ -35,7 +36,9 @@ def fingerprint(dataset: PromptRows[Any]) -> dict[str, Any]:
 
 def changed_values(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
     keys = sorted(saved.keys() | now.keys())
-    return [f"{key} was {saved.get(key)} and is now {now.get(key)}" for key in keys if saved.get(key) != now.get(key)]
+    return [
+        f"{key} was {saved.get(key)!r} and is now {now.get(key)!r}" for key in keys if saved.get(key) != now.get(key)
+    ]
 
 
 def differences(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:

@@ -55,6 +55,7 @@ class Family:
         self.chat = Chat(processor, renderer, settings.apply_chat_template_kwargs, typed_parts=self.has_vision)
         self.encoder = self.chat.encoder
         self.media_inputs = MediaInputs()
+        self.has_mrope = model_config is not None and "mrope" in str(model_config.get_text_config().to_dict())
         pad, eos = self.tokenizer.pad_token_id, self.tokenizer.eos_token_id
         if pad is None and eos is None:
             raise ConfigError("The tokenizer has neither a pad token nor an EOS token. Set its pad_token.")
@@ -97,13 +98,11 @@ class Family:
 
     def expand(self, text: str, prompt_ids: list[int], refs: Sequence[MediaRef], media: tuple[MediaPlan, ...]) -> Plan:
         """The plan for rendered text and its ids, in which each medium has one placeholder."""
-        return Plan(prompt_ids, prompt_ids, text=text)
+        return Plan(prompt_ids, prompt_ids, mrope=self.has_mrope, text=text)
 
     def _with_pair(self, plan: Plan, record: Record) -> Plan:
         if record.pair is None:
             return plan
-        if any(map(media_of, record.pair)):
-            raise RowError("a chosen or rejected reply has media", "Move it into the prompt", "media in a reply")
         chosen, rejected = (self.encoder.encode(self.chat.reply(record, reply)) for reply in record.pair)
         return replace(plan, pair=(chosen, rejected))
 

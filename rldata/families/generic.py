@@ -67,8 +67,7 @@ class GenericFamily(Family):
         if not self.takes_video and (settings.video_fps or settings.max_frames):
             raise ConfigError(f"{type(processor).__name__} takes no video. Remove data.video_fps and data.max_frames.")
         super().__init__(processor, model_config, settings)
-        has_mrope = "mrope" in str(model_config.get_text_config().to_dict())
-        self.media_inputs = ProcessorInputs(processor, self.encoder, gives_positions=not has_mrope)
+        self.media_inputs = ProcessorInputs(processor, self.encoder, gives_positions=not self.has_mrope)
         names = ("image_token_id", "video_token_id", "image_token_index", "video_token_index")
         configured = {getattr(model_config, name, None) for name in names} - {None}
         self.placeholder_ids = tuple(sorted({*self.placeholder_ids, *configured}))

@@ -26,8 +26,6 @@ def without_text(record: Record) -> Record:
 def truncate(family: Family, record: Record, plan: Plan) -> tuple[Record, Plan]:
     """The text is cut, not the ids, so that a peer that renders the messages again gets the same prompt."""
     limit, side = family.settings.max_prompt_length, family.settings.truncation
-    if side == "error":
-        raise too_long(len(plan), limit)
     texts = _texts(record)
     starts = [[0, *family.encoder.token_starts(text)[1:], len(text)] if text else [0] for text in texts]
     total, cut, shorter = sum(len(bounds) - 1 for bounds in starts), 0, record

@@ -74,7 +74,7 @@ def stamp(path: str) -> list[int | str] | None:
     try:
         if os.path.isabs(path):
             status = os.stat(path)
-            return [status.st_size, status.st_mtime_ns]
+            return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]  # a copy may restore the first two
         filesystem, inner = fsspec.core.url_to_fs(path)
         return [filesystem.size(inner), str(filesystem.ukey(inner))]  # backends name their times and ETags differently
     except Exception:  # noqa: BLE001 - each backend has its own types, and opening the file reports them

@@ -29,10 +29,7 @@ class VideoInfo:
 
 def probe_video(ref: VideoRef) -> VideoInfo:
     """From the container's metadata, or a scan of its packets where that is missing or inconsistent."""
-    _check_options(ref)
     if isinstance(ref.source, tuple):
-        if not ref.source:
-            raise RowError("the video is an empty list of frames", "Add its frames", "damaged video")
         sizes = [probe_image(frame) for frame in ref.source]  # all of them, so that a bad one is found before training
         return VideoInfo(sizes[0], float(ref.sample_fps or ref.fps or ref.raw_fps or DEFAULT_FPS), len(sizes))
     with open_clip(ref.source) as clip:
@@ -42,7 +39,6 @@ def probe_video(ref: VideoRef) -> VideoInfo:
 
 def select_frames(ref: VideoRef, info: VideoInfo, *, fps: float | None = None, max_frames: int | None = None) -> Frames:
     """An even number of evenly spaced frames. `fps` and `max_frames` are the global settings; the item's own win."""
-    _check_options(ref)
     first, last = _trim(ref, info)
     total, cap = last - first + 1, ref.max_frames or max_frames
     wanted: float
@@ -60,6 +56,9 @@ def select_frames(ref: VideoRef, info: VideoInfo, *, fps: float | None = None, m
         cause = f"{count:,} frames would be taken from {name_of(ref.source, 'video')}, over the limit of {MAX_FRAMES:,}"
         raise RowError(cause, "Lower its nframes or max_frames", "media too large")
     indices = torch.linspace(first, last, count, dtype=torch.float32).round().long().clamp(first, last)
+    if ref.video_end is not None and not isinstance(ref.source, tuple):
+        # The frame at video_end may be taken, but its time on screen lies outside the trimmed seconds.
+        total = min(total, max(1, round((ref.video_end - (ref.video_start or 0)) * info.fps)))
     return Frames(info.fps, total, tuple(indices.tolist()))
 
 
@@ -107,14 +106,3 @@ def _trim(ref: VideoRef, info: VideoInfo) -> tuple[int, int]:
         )
         raise RowError(cause, "Correct the times, which are in seconds", "bad video option")
     return first, last
-
-
-def _check_options(ref: VideoRef) -> None:
-    for key in ("fps", "sample_fps", "raw_fps", "nframes", "max_frames"):
-        if (value := getattr(ref, key)) is not None and not 0 < value < math.inf:
-            raise RowError(f"the video's {key} is {value}", "Give a positive number", "bad video option")
-    for key in ("video_start", "video_end", "min_frames"):
-        if (value := getattr(ref, key)) is not None and math.isnan(value):
-            raise RowError(f"the video's {key} is {value}", "Give a number", "bad video option")
-    if ref.fps and ref.nframes and not isinstance(ref.source, tuple):
-        raise RowError("the video has both fps and nframes", "Keep one of them", "bad video option")

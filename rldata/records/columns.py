@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -76,8 +77,10 @@ def choose_columns(
             return found[0] if found else None
         column = wanted.partition(".")[0] if setting == "answer_key" and wanted not in keys else wanted
         optional = setting in ("image_key", "video_key") and wanted == getattr(shared, setting)
-        if column in keys or (optional and not found) or in_file(column):
+        if column in keys or in_file(column):
             return wanted
+        if optional and not found and not difflib.get_close_matches(column.lower(), map(str.lower, keys), cutoff=0.8):
+            return None  # a text-only source beside one with such media
         hint = f'It has "{found[0]}".' if found else suggestion(column, keys)
         raise ConfigError(
             f'{name} has no column "{column}", which {setting} names. {hint} Set {setting} on this source.'

@@ -30,7 +30,7 @@ class RowParser:
         self._source, self._settings, self._file = source, settings, file
         folder = (source.image_dir or file.folder).removeprefix("file://")
         self._media = MediaReader(folder.rstrip("/") if "://" in folder else str(Path(folder).absolute()), settings)
-        self._template = load_template(source.format_prompt) if source.format_prompt else None
+        self.template = load_template(source.format_prompt) if source.format_prompt else None
         self._choices: dict[tuple[tuple[str, ...], tuple[str, ...]], Columns] = {}
         self._in_file: dict[str, bool] = {}
 
@@ -41,7 +41,7 @@ class RowParser:
             "keys": [source.prompt_key, source.image_key, source.video_key, source.answer_key],
             "data_source": [source.data_source, self._file.label],
             "media_folder": self._media.folder,
-            "format_prompt": self._template,
+            "format_prompt": self.template,
             "tools": list(settings.tools),
             "http": [settings.http_timeout, settings.http_max_bytes] if settings.allow_http else None,
         }
@@ -86,11 +86,11 @@ class RowParser:
                 reply = turns.pop()
                 if not all(isinstance(part, str) for part in reply.parts):
                     raise RowError("the last assistant message holds media", "Keep media in the prompt", "bad messages")
-                answer = (reply.text or reply.extra.get("tool_calls")) if answer is None else answer
-        if self._template and (asked := [turn for turn in turns if turn.role == "user"]):
+                answer = (reply.text or reply.extra.get("tool_calls")) if answer in (None, "") else answer
+        if self.template and (asked := [turn for turn in turns if turn.role == "user"]):
             if not any(turn.parts for turn in asked):
                 raise RowError("the prompt is empty", "Give the row a prompt", "no prompt")
-            apply_template(self._template, asked[-1], row)
+            apply_template(self.template, asked[-1], row)
         if "system" in named and not columns.verl and all(turn.role != "system" for turn in turns):
             turns = read_turns(row[named["system"]], named["system"], "system", self._media) + turns
 
@@ -107,6 +107,8 @@ class RowParser:
             warnings.append(f'the row has no answer, since "{spare}" is not used; see data.answer_key')
         if "choices" in named and not columns.verl:
             warnings.append('"choices" is not shown to the model, unless format_prompt does it')
+        if "options" in named and not columns.verl and not is_plain_text(row[columns.prompt or ""]):
+            warnings.append('"options" is not added to a prompt of messages, unless format_prompt does it')
         return Record(
             messages=messages,
             origin=origin,

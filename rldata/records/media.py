@@ -33,6 +33,7 @@ _SOURCE_KEYS = {kind: ("bytes", kind, f"{kind}_url", "url", "path", "base64") fo
 _STORES = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "oss", "hdfs", "hf", "memory"}
 _SCHEME = re.compile(r"([a-zA-Z][\w+.:-]*)://")
 _STILL = re.compile(r"\.(jpe?g|png|bmp|webp|tiff?)$|^data:image/(?!gif)", re.IGNORECASE)
+_STILL_BYTES = re.compile(rb"\x89PNG|\xff\xd8\xff|BM|RIFF....WEBP|II\*\0|MM\0\*", re.DOTALL)
 
 
 def _bad(cause: str, fix: str) -> RowError:
@@ -46,6 +47,13 @@ def check_count(count: int) -> None:
 
 def holds_source(kind: str, part: dict[str, Any]) -> bool:
     return any(not is_empty(part.get(key)) for key in _SOURCE_KEYS[kind])
+
+
+def with_options(ref: MediaRef, options: dict[str, Any]) -> MediaRef:
+    """A part's options on the column's item that fills it."""
+    ref = dataclasses.replace(ref, **options)
+    _check_together(present(vars(ref)))
+    return ref
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +79,7 @@ class MediaReader:
             key = next((key for key in _SOURCE_KEYS[kind] if not is_empty(fields.get(key))), None)
             if key is None:
                 raise _bad(f"the {kind} entry {shown(item)} has no data", f'Give it "bytes", "path" or "{kind}"')
-            options |= _options(kind, fields)
+            options |= options_of(kind, fields)
             item = fields[key]
             if key in ("bytes", "base64") and isinstance(item, str) and not item.startswith("data:"):
                 item = _from_base64(item)
@@ -122,6 +130,10 @@ class MediaReader:
 
 def _is_still(item: Any) -> bool:
     """A flat list of pictures in a video column is one clip's frames."""
+    if isinstance(item, dict):
+        item = item.get("bytes") or item.get("path") or item.get("image")
+    if isinstance(item, bytes):
+        return bool(_STILL_BYTES.match(item))
     return isinstance(item, Image.Image) or (isinstance(item, str) and bool(_STILL.search(item[:MAX_PATH])))
 
 
@@ -133,7 +145,7 @@ def _from_base64(text: str) -> bytes:
         raise _bad(f"a media entry is not valid base64 ({error})", "Encode it again") from None
 
 
-def _options(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
+def options_of(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for key, value in fields.items():
         if key not in _OPTIONS[kind]:

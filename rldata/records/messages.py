@@ -5,12 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum
 from typing import Any
 
 from rldata.errors import RowError
 from rldata.media.refs import ImageRef, MediaRef, VideoRef
-from rldata.records.media import MediaReader, check_count, holds_source
+from rldata.records.media import MediaReader, check_count, holds_source, options_of, with_options
 from rldata.records.record import Message, Part
 from rldata.records.values import check_json, checked_text, from_json_text, is_empty, is_null, present, shown
 
@@ -27,14 +26,17 @@ _PART_TYPES = {
 }
 _REFS = {"image": ImageRef, "video": VideoRef}
 # Messages as JSON text. Python's str() of them matches too, so that it is refused and not taken for a question.
-_STORED = re.compile(r"""\s*(\[\s*"?\{\s*\\?["'](content|value|(?s:.*?)\b(role|from))|\{\s*"role)\\?["']\s*:""")
+_STORED = re.compile(
+    r"""\s*(\[\s*]\s*$|\[?\s*"?\{\s*\\?["']((content|value|role|from)|(?s:.*?)\b(content|value))\\?["']\s*:)"""
+)
 
 
-class Slot(Enum):
+@dataclass(frozen=True)
+class Slot:
     """A typed part with no source, as TRL writes them: the next item of the media column goes here."""
 
-    image = "image"
-    video = "video"
+    kind: str
+    options: dict[str, Any]
 
 
 @dataclass
@@ -90,6 +92,8 @@ def _turn(message: Any, column: str, media: MediaReader) -> Turn:
         check_json(extra, "a message")
     if is_null(content) and "tool_calls" not in extra:
         raise _bad(f"a {_ROLES[name]} message has no content", "Give it text")
+    if type(content) in (int, float) and not is_null(content):  # an answer, most often
+        content = str(content)
     if isinstance(content, list | tuple):
         check_count(sum(isinstance(item, dict) and is_empty(item.get("text")) for item in content))
         parts = [_part(item, media) for item in content]
@@ -111,7 +115,7 @@ def _part(item: Any, media: MediaReader) -> Part | Slot:
     if other := [key for key in given if _PART_TYPES[key] != kind]:
         raise _bad(f'a part of type {kind} also holds "{other[0]}"', "Give each its own part")
     if kind != "text":
-        return media.ref(kind, item) if holds_source(kind, item) else Slot[kind]
+        return media.ref(kind, item) if holds_source(kind, item) else Slot(kind, options_of(kind, present(item)))
     if not isinstance(item.get("text"), str):
         raise _bad(f'a text part has {shown(item.get("text"))} as its "text"', "Give it text")
     return checked_text(item["text"], "a message")
@@ -128,7 +132,7 @@ def place_media(
     for kind, refs in supplied.items():
         tag = f"<{kind}>"
         tags = "\n".join(texts).count(tag)
-        slots = sum(part is Slot[kind] for part in others) if others else 0
+        slots = sum(isinstance(part, Slot) and part.kind == kind for part in others) if others else 0
         inline = sum(isinstance(part, _REFS[kind]) for part in others) if others else 0
         total += inline + len(refs)
         if not (refs or slots or inline):
@@ -149,7 +153,7 @@ def place_media(
             filled, untagged = list(untagged), []
         for part in turn.parts:
             if isinstance(part, Slot):
-                filled.append(next(queues[f"<{part.value}>"]))
+                filled.append(with_options(next(queues[f"<{part.kind}>"]), part.options))
             elif isinstance(part, str) and queues:
                 pieces = re.split(f"({'|'.join(queues)})", part)
                 filled += [next(queues[piece]) if piece in queues else piece for piece in pieces if piece]

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rldata.errors import RLDataError
+from rldata.records.arrow_values import storable
 
 MAX_ROW_BYTES = 256 * 2**20
 BATCH_BYTES = 2**20  # a batch is checksummed whole when its first row is read, so it is small
@@ -49,24 +50,12 @@ def _text_batches(rows: Iterable[TextRow]) -> Iterator[pa.RecordBatch]:
         yield _text_batch(pending)
 
 
-def _unshared(kind: pa.DataType) -> pa.DataType:
-    """A slice of a dictionary or a view (as polars writes) would take the whole column's values with it."""
-    if pa.types.is_dictionary(kind):
-        return _unshared(kind.value_type)
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_unshared(field.type)) for field in kind])
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        list_of = pa.list_ if pa.types.is_list(kind) else pa.large_list
-        return list_of(kind.value_field.with_type(_unshared(kind.value_type)))
-    return pa.large_string() if kind == pa.string_view() else pa.large_binary() if kind == pa.binary_view() else kind
-
-
 def _table_batches(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
     if len(set(schema.names)) < len(schema):
         raise ValueError("two columns have the same name")
-    plain = pa.schema(_unshared(pa.struct(schema)))
+    plain = pa.schema(storable(pa.struct(schema)))
     for batch in batches:
-        yield from _small_batches(batch if plain == schema else batch.cast(plain))
+        yield from _small_batches(batch if plain == schema else batch.cast(plain, safe=False))
 
 
 def _small_batches(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:

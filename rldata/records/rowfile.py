@@ -7,6 +7,7 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
@@ -15,6 +16,7 @@ from tqdm import tqdm
 
 from rldata.cache import Cache, digest
 from rldata.errors import Origin, RLDataError, RowError
+from rldata.records.arrow_values import reader_for
 from rldata.records.copies import FORMAT, Copy, DamagedCopy, write_copy
 from rldata.records.places import LocalFile, Place, reaching
 from rldata.records.readers import read_batches, suffix_of
@@ -85,11 +87,13 @@ class RowFile:
             rows = list(map(_from_json, batch.column(0).to_pylist(), batch.column(2).to_pylist()))
             return [row.at(self.origin(i)) if isinstance(row, RowError) else row for i, row in enumerate(rows, start)]
         try:
-            return [{key: _without_nulls(value) for key, value in row.items()} for row in batch.to_pylist()]
+            stored = batch.to_pylist()
         except (ValueError, OverflowError, KeyError) as error:  # text that is not UTF-8, a date out of range
             if len(batch) > 1:
                 return [self._convert(batch.slice(at, 1), start + at)[0] for at in range(len(batch))]
             return [RowError(f"a value cannot be read ({error})", "Correct it", "unreadable row", self.origin(start))]
+        readers = _readers_for(batch.schema)
+        return [{key: readers[key](value) for key, value in row.items()} for row in stored]
 
     def _locate(self, index: int) -> tuple[pa.RecordBatch, int]:
         if not 0 <= index < self._length:
@@ -170,10 +174,6 @@ def _from_json(text: bytes, refusal: str | None) -> Row | RowError:
     return row
 
 
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every struct the fields of all the others, as nulls."""
-    if type(value) is dict:
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if type(value) is list:
-        return [_without_nulls(item) for item in value]
-    return value
+@lru_cache(maxsize=64)
+def _readers_for(schema: pa.Schema) -> dict[str, Callable[[Any], Any]]:
+    return {field.name: reader_for(field.type) for field in schema}

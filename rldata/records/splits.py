@@ -22,7 +22,8 @@ Read = Callable[[str], bytes]
 
 _ALIASES = {"training": "train", "testing": "test", "eval": "test", "evaluation": "test"}
 _ALIASES |= dict.fromkeys(("valid", "val", "dev"), "validation")
-_SPLIT_WORD = re.compile(rf"(?<![a-z])(train|validation|test|{'|'.join(_ALIASES)})(?![a-z])")
+_SMALL = "testmini|minitest|valmini|minival|devtest|testdev|holdout|heldout"
+_SPLIT_WORD = re.compile(rf"(?<![a-z])(train|validation|test|{_SMALL}|{'|'.join(_ALIASES)})(?![a-z])")
 _SHARD = re.compile(r"(?:.*/)?(\w+)-\d{5}-of-\d{5}[^/]*")
 _NOT_ROWS = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "config.json"}
 _UNNAMED = "other"
@@ -46,6 +47,7 @@ def choose_files(name: str, paths: Sequence[str], read: Read, config: str | None
     splits = configs[config]
     if split is None and splits.keys() == {"train", _UNNAMED}:
         files = sorted(splits["train"] + splits[_UNNAMED])
+        logger.warning("%s: reading %s too, whose names give no split.", name, ", ".join(splits[_UNNAMED][:5]))
     else:
         split = split if split is None or split in splits else _ALIASES.get(split, split)
         example = f"{name}:{config}@SPLIT" if len(configs) > 1 else f"{name}@SPLIT"

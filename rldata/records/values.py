@@ -13,9 +13,9 @@ def is_null(value: Any) -> bool:
 
 
 def is_empty(value: Any) -> bool:
-    if isinstance(value, (str, list, tuple)):
+    if isinstance(value, (str, bytes, list, tuple)):
         return not value
-    return all(map(is_null, value.values())) if isinstance(value, dict) else is_null(value)
+    return all(map(is_empty, value.values())) if isinstance(value, dict) else is_null(value)
 
 
 def present(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -30,6 +30,7 @@ class SourceRows:
 
     split: str
     path: str
+    weighted: bool
     dataset: Audit
     indices: NDArray[np.intp]  # of its kept rows, in the dataset
     overlong_lengths: NDArray[np.int32]
@@ -79,6 +80,7 @@ def _by_source(split: str, dataset: Audit) -> Iterator[SourceRows]:
         yield SourceRows(
             split,
             source.path,
+            split == "train" and source.weight is not None,
             dataset,
             np.flatnonzero(dataset.source_numbers() == number),
             dataset.index.entries["length"][overlong[shelf.source_numbers(overlong) == number]],

@@ -1,6 +1,7 @@
 """`python -m rldata check`: what training would make of the data, with no weights loaded."""
 
 import json
+import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
@@ -18,6 +19,8 @@ from rldata.media.refs import HttpFile, MediaRef
 from rldata.records.record import Record
 from rldata.report.audit import SourceRows, open_sources
 
+logger = logging.getLogger(__name__)
+
 CONTROL_CHARACTER = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 
 
@@ -27,13 +30,20 @@ def check(config: Config, *, decode: bool = False, as_json: bool = False) -> int
     overlap = Overlap()
     # Validation comes first, so that only its prompts are held in memory.
     reports = [_inspect(source, overlap, decode) for source in reversed(sources)][::-1]
-    empty = {report["split"] for report in reports} - {report["split"] for report in reports if report["kept"]}
-    ok = not empty and not any(report["bad"] for report in reports)
+    problems, kept = [], Counter[str]()
+    for source, report in zip(sources, reports, strict=True):
+        kept[source.split] += report["kept"]
+        if source.weighted and not report["kept"]:
+            problems.append(f"{source.path} has a weight, but none of its rows was kept.")
+    problems += [f"No {split} rows are left." for split, rows in kept.items() if not rows]
+    ok = not problems and not any(report["bad"] for report in reports)
+    if 0 < kept["train"] < (size := config.data.train_batch_size) and not sources[0].weighted:
+        logger.warning("To train on %d rows, lower data.train_batch_size from %d.", kept["train"], size)
     if as_json:
-        print(json.dumps({"ok": ok, "max_prompt_length": config.data.max_prompt_length, "sources": reports}, indent=2))
+        print(json.dumps({"ok": ok, "problems": problems, "sources": reports}, indent=2))
     else:
         lines = [line for report in reports for line in _lines(report, config.data.max_prompt_length)]
-        lines += [f"No {split} rows are left." for split in sorted(empty)]
+        lines += problems
         # A file name or a quoted value must not be able to steer the terminal.
         print(CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], "\n".join(lines)))
     return 0 if ok else 1

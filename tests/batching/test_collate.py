@@ -66,6 +66,7 @@ def test_vision_tokens_without_pixels_and_the_reverse_raise(processor, samples):
     for row in (
         {"image_grid_thw": grid},
         {"mm_token_type_ids": kinds},
+        {"pixel_values": pixels, "mm_token_type_ids": 0 * kinds},
         {"image_grid_thw": grid, "pixel_values": pixels, "mm_token_type_ids": 0 * kinds},
     ):
         with pytest.raises(RLDataError, match="Row 1 of the batch"):
@@ -80,7 +81,7 @@ def test_each_key_follows_its_own_rule():
     assert joined["pixel_values"].shape == joined["pixel_values_videos"].shape == (8, 2)
     assert joined["image_grid_thw"].tolist() == [[1, 2, 2]] * 2 and joined["second_per_grid_ts"].tolist() == [0.5]
     assert joined["mm_token_type_ids"].tolist() == [[0, 0, 0], [0, 0, 1], [0, 0, 0], [2, 2, 0], [0, 0, 1]]
-    assert collate_multi_modal_inputs([{}, None]) == {}
+    assert collate_multi_modal_inputs([{}, None, {"input_ids": [[1]], "attention_mask": [[1]]}]) == {}
 
     tiles = [
         {"pixel_values": torch.ones(1, n, 3, 2, 2), "pixel_attention_mask": torch.ones(1, n, 2, 2)} for n in (1, 2)

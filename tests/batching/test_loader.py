@@ -33,7 +33,7 @@ def endless(loader):
 
 def test_a_pass_is_an_epoch_and_each_is_shuffled_anew(dataset):
     loader = make_dataloader(dataset, batch_size=4, drop_last=False)
-    assert isinstance(loader, StatefulDataLoader) and len(loader) == 4
+    assert isinstance(loader, StatefulDataLoader) and len(loader) == 4 and len(loader.dataset) == 14
     peeked = numbers(next(iter(loader)))
     first, second = ([number for batch in loader for number in numbers(batch)] for _ in range(2))
     assert sorted(first) == sorted(second) == list(range(14)) and first != second and first[:4] == peeked
@@ -87,6 +87,8 @@ def test_changed_data_is_refused_by_name_but_moved_data_is_not(dataset, path, pr
         resume(seed=1)
     with pytest.raises(ConfigError, match="lengths differ; min_pixels was None and is now 9000"):
         resume(min_pixels=9000)
+    with pytest.raises(ConfigError, match=r"format_prompt was None and is now '{{ content }}'"):
+        resume(format_prompt="{{ content }}")
     write_parquet(path, ROWS[:13])
     with pytest.raises(ConfigError, match=r"train.parquet: its content has changed \(14 rows then, 13 now"):
         resume()

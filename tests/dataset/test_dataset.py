@@ -80,6 +80,12 @@ def test_a_file_that_fails_only_when_decoded_follows_the_same_setting(processor,
     assert len((dataset.cache.folder / dataset.dropped_list).read_text().splitlines()) == 1
 
 
+def test_another_source_stands_in_when_a_whole_source_fails_to_decode(processor, tmp_path):
+    cut = write_jsonl(tmp_path / "cut.jsonl", [verl_row("<image>", [png(60, 60)[:500]])])
+    good = write_jsonl(tmp_path / "good.jsonl", [verl_row("Hi", answer="good")])
+    assert answers(PromptDataset([cut, good], processor, {"on_bad_row": "drop"})) == ["good", "good"]
+
+
 def test_unknown_keys_are_refused_with_the_nearest(processor, tmp_path):
     with pytest.raises(ConfigError, match=r'data\.max_pixel: unknown key\. Did you mean "max_pixels"'):
         make_dataset(processor, [verl_row("Hi")], tmp_path, max_pixel=5)
@@ -107,6 +113,8 @@ def test_custom_cls_edits_rows_and_works_in_forked_and_spawned_workers(processor
         (samples,) = loader
         assert [sample.prompt_ids for sample in samples] == [sample.prompt_ids for sample in dataset]
         assert torch.equal(samples[1].media[0], dataset[1].media[0])
+    with pytest.raises(ConfigError, match="call the subclass itself"):
+        PromptDataset(path, processor, config)
     with pytest.raises(ConfigError, match='Did you mean "Shouting"'):
         open_dataset(path, processor, {"custom_cls": {"path": plugin, "name": "Shoutin"}})
 

@@ -150,7 +150,7 @@ def test_time_follows_the_frames_really_taken(processor, tmp_path):
     video = {"video": str(tmp_path / "minute.mp4"), "resized_height": 56, "resized_width": 56}
     rows = [
         verl_row("<video>", videos=[video]),
-        verl_row("<video>", videos=[video | {"video_end": 5.9, "nframes": 16}]),
+        verl_row("<video>", videos=[video | {"video_end": 6, "nframes": 16}]),
     ]
     whole, trimmed = make_samples(processor, rows, tmp_path, video_fps=2, max_frames=16)
     assert whole.plan.media[0].seconds_per_grid == 7.5  # 2 frames x 60 s / 16 frames

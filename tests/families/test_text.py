@@ -4,11 +4,11 @@ import random
 
 import pytest
 from tokenizers.processors import TemplateProcessing
-from transformers import AutoProcessor, AutoTokenizer
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 
-from rldata import Collator, ConfigError, RowError
+from rldata import Collator, ConfigError, PromptDataset, RowError
 from rldata.families.encode import unescape
-from tests.rows import make_dataset, make_samples, png, verl_row
+from tests.rows import make_dataset, make_samples, png, verl_row, write_jsonl
 
 SCHEMA = {"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object"}}}
 
@@ -41,6 +41,11 @@ def test_a_text_model_refuses_media_and_media_settings(tokenizer, tmp_path):
     tokenizer.chat_template = None
     with pytest.raises(ConfigError, match="no chat template"):
         make_dataset(tokenizer, [verl_row("Hi")], tmp_path)
+
+
+def test_a_tokenizer_given_an_mrope_config_gets_four_rows(processor, tiny_model, tmp_path):
+    path, config = write_jsonl(tmp_path / "rows.jsonl", [verl_row("Hi")]), AutoConfig.from_pretrained(tiny_model())
+    assert PromptDataset(path, processor.tokenizer, model_config=config)[0].position_ids.shape == (4, 10)
 
 
 def test_no_bos_is_doubled(tokenizer, tmp_path):

@@ -35,7 +35,9 @@ def test_the_rules_are_those_of_qwen_vl_utils():
             indices = torch.linspace(first, last, qwen.smart_nframes(options, total, rate)).round().long().tolist()
         except ValueError:
             continue
-        assert chosen(count, rate, **options) == Frames(rate, total, tuple(indices))
+        frames = chosen(count, rate, **options)
+        assert frames.frames_indices == tuple(indices)
+        assert total - frames.total_num_frames in ((0, 1) if "video_end" in options else (0,))  # it counts both ends
         compared += 1
     assert compared > 1000
 
@@ -43,6 +45,7 @@ def test_the_rules_are_those_of_qwen_vl_utils():
 def test_time_follows_the_frames_taken():
     assert 2 / chosen(1800, 30, {"max_frames": 16}).sampled_fps == 7.5
     assert 2 / chosen(1800, 30, video_start=30, nframes=8).sampled_fps == 7.5
+    assert 2 / chosen(100, 10, video_start=1, video_end=3).sampled_fps == 1.0
 
 
 def test_an_items_options_override_the_settings():
@@ -65,9 +68,6 @@ def test_short_clips():
     [
         ({"video_start": 1e5}, "lasts 10000 s"),
         ({"video_start": 3, "video_end": 1}, "no frame between"),
-        ({"video_end": float("nan")}, "video_end is nan"),
-        ({"fps": 0}, "fps is 0"),
-        ({"fps": 1, "nframes": 4}, "both fps and nframes"),
         ({"nframes": 10**9}, "over the limit of 8,192"),
     ],
 )
@@ -109,8 +109,8 @@ def test_frames_of_other_shapes_are_scaled_into_the_first():
     assert video[2, 0].tolist() == [[0] * 4 + [255] * 4] * 4
 
 
-@pytest.mark.parametrize("source", [(), (*frame_list(1).source, ImageRef(b"junk"))])
-def test_a_bad_list_is_found_by_the_probe(source):
+def test_a_bad_list_is_found_by_the_probe():
+    source = (*frame_list(1).source, ImageRef(b"junk"))
     with pytest.raises(RowError):
         probe_video(VideoRef(source))
 

@@ -5,6 +5,8 @@ import os
 import pickle
 import random
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from rldata.errors import ConfigError, Origin, RLDataError, RowError
@@ -48,6 +50,9 @@ LAYOUTS = {
     "struct with a path": {"question": "Why?", "image": {"bytes": None, "path": "a.png"}, "answer": "B"},
     "data URL": {"question": "Why?", "image": f"data:image/png;base64,{BASE64}", "answer": "B"},
     "base64 bytes": {"question": "Why?", "image": {"bytes": BASE64.rstrip("=")}, "answer": "B"},
+    "empty bytes": {"question": "Why?", "image": {"bytes": b"", "path": "a.png"}, "answer": "B"},
+    "empty solution": {"messages": [user("Why?"), assistant("B")], "image": "a.png", "solution": ""},
+    "JSON text, content first": {"prompt": '{"content": "Why?", "role": "user"}', "image": "a.png", "answer": "B"},
     "file URL": {"question": "Why?", "image": "file://a.png", "answer": "B"},
 }
 
@@ -314,3 +319,53 @@ def test_damaged_rows_give_a_record_or_our_error(parser):
             assert all(isinstance(part, ImageRef | VideoRef) or part.encode() for part in message.parts)
         outcomes.add("record")
     assert outcomes == {"record", RowError, ConfigError}
+
+
+def test_arrows_json_map_and_nanosecond_columns_read_as_plain_values(tmp_path):
+    contents = ['"Be \\"brief\\".\\n"', json.dumps([{"type": "image"}, TEXT])]
+    messages = pa.StructArray.from_arrays(
+        [pa.array(["system", "user"] * 2), pa.array(contents * 2, pa.json_())], ["role", "content"]
+    )
+    table = {
+        "messages": pa.ListArray.from_arrays([0, 2, 4], messages),
+        "image": ["a.png"] * 2,
+        "answer": pa.array(["7", "007"], pa.json_()),
+        "extra_info": pa.array([[("index", 3)]] * 2, pa.map_(pa.string(), pa.int64())),
+        "seen": pa.array([1700000000123456789] * 2, pa.timestamp("ns")),
+    }
+    pq.write_table(pa.table(table), tmp_path / "rows.parquet")
+    first, second = records(tmp_path / "rows.parquet", tmp_path)
+    assert turns(first.messages) == [("system", 'Be "brief".\n'), ("user", ImageRef(str(tmp_path / "a.png")), "Why?")]
+    assert (first.ground_truth, second.ground_truth, first.extra_info) == (7, "007", {"index": 3})
+    assert first.columns["seen"].microsecond == 123456
+
+
+def test_an_empty_parts_options_go_to_the_item_that_fills_it(tmp_path):
+    parts = [{"type": "image", "max_pixels": 3136}, {"type": "video", "nframes": 2, "video_end": 1}]
+    image, video = record({"prompt": [user(*parts)], "image": "a.png", "video": "a.mp4"}, tmp_path).media
+    assert (image.max_pixels, video.nframes, video.video_end) == (3136, 2, 1)
+    with pytest.raises(RowError, match='both "fps" and "nframes"'):
+        record({"prompt": [user(parts[1])], "video": {"video": "a.mp4", "fps": 1}}, tmp_path)
+
+
+@pytest.mark.parametrize("frame", [PNG, {"bytes": PNG, "path": "0.png"}, {"path": "0.png"}])
+def test_a_flat_list_of_embedded_pictures_is_one_clip(frame, parser):
+    (video,) = parser.parse({"question": "<video>", "video": [frame] * 4}, Origin("", 0)).media
+    assert len(video.source) == 4
+
+
+def test_a_mistyped_media_key_does_not_lose_the_media(tmp_path):
+    with pytest.raises(ConfigError, match='Did you mean "pictures"'):
+        record({"question": "<image>Q", "pictures": ["a.png"]}, tmp_path, image_key="picture")
+
+
+def test_what_only_resembles_messages_is_a_question(tmp_path):
+    question = '[{"name": "Ann", "role": "admin"}] Who is the admin?'
+    assert record({"question": question}, tmp_path).messages[0].text == question
+    with pytest.raises(RowError, match="empty"):
+        record({"messages": "[]"}, tmp_path)
+
+
+def test_a_last_turn_may_be_a_number_and_unused_options_are_warned_of(tmp_path):
+    parsed = record({"messages": [user("2 + 2?"), assistant(4)], "options": ["3", "4"]}, tmp_path)
+    assert parsed.ground_truth == "4" and '"options" is not added' in parsed.warnings[0]

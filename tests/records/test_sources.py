@@ -80,6 +80,7 @@ def test_a_dataset_folder_gives_one_split_of_one_config(names, card, suffix, exp
     ("names", "card", "suffix", "message"),
     [
         (["train.jsonl", "test.jsonl"], None, "", "several splits.*set@SPLIT.*test, train"),
+        (["train.jsonl", "minival.jsonl", "testmini.jsonl"], None, "", "several splits.*minival, testmini, train"),
         (["train.jsonl"], None, "@test", 'no split "test"'),
         (REPO, CARD, "@train", "several configs.*set:CONFIG@train.*main, socratic"),
         (REPO, "No header", "@train", "several configs"),
@@ -93,7 +94,7 @@ def test_a_dataset_folder_gives_one_split_of_one_config(names, card, suffix, exp
         (["a.jsonl"], None, "/*.parquet", "matches no data file"),
         (["a.jsonl"], None, "/a.jsonl@train", "single file has no splits"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_an_unclear_or_incomplete_source_is_refused(names, card, suffix, message, tmp_path):
     with pytest.raises(ConfigError, match=message):

@@ -62,6 +62,13 @@ def test_check_fails_on_bad_rows_and_decode_finds_more(settings, tmp_path, capsy
     assert status == 1 and "No val rows are left" in output and "[2J.png" in output and "\x1b" not in output
 
 
+def test_check_fails_where_the_loader_would_refuse_a_weighted_source(settings, tmp_path, capsys):
+    long = write_jsonl(tmp_path / "long.jsonl", [verl_row("x" * 500)])
+    settings["data"]["train_files"] = [{"path": path, "weight": 1} for path in (settings["data"]["val_files"], long)]
+    status, output = run_check(settings, tmp_path, capsys)
+    assert status == 1 and "long.jsonl has a weight, but none of its rows was kept" in output
+
+
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
