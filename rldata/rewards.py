@@ -21,13 +21,26 @@ logger = logging.getLogger(__name__)
 
 MATH_CPU_SECONDS = 5.0
 
-_STATED = re.compile(r"\banswer(?:\s+is\b[*:]*|\**:\**)\s*([^\n]*?)(?=\banswer(?:\s+is\b|:)|$)", re.I | re.M)
+_DISPLAY = r"\$\$[^$]*\$\$|\\\[(?s:(?!\\\[).)*?\\\]"  # the one kind of answer that may span lines
+_STATED = re.compile(
+    rf"\banswer(?:\s+is\b[*:]*|\**:\**)\s*((?:{_DISPLAY})?[^\n]*?)(?=\banswer(?:\s+is\b|:)|$)", re.I | re.M
+)
 _NUMBER = re.compile(r"[-+]?(?:0|[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d*)(?:\.\d+)?(?:e[-+]?\d{1,3})?")  # not 007, nor 1,2
 # "A" and "I" are words too, so a letter is an option only with punctuation or a verdict after it.
-_LEADING_OPTION = re.compile(r"[(\[]?([A-Z])(?:[)\]]|[.:,](?!\S)| *(?:$|\n)| +(?:- |\(|because\b|is correct\b))")
-_NAMED_OPTION = re.compile(r"\(([A-Z])\)|\b(?i:option|choice|choose|pick|select) ([A-Z])\b")
+_VERDICT = r"(?:[)\]]|[.:,](?!\S)| *(?:$|\n)| +(?:- |\(|(?:because|since|as|which|is correct)\b))"
+_LEADING_OPTION = re.compile(rf"[(\[]?([A-Z]){_VERDICT}")
+_NAMED_OPTION = re.compile(
+    r"\(([A-Z])\)|\b(?i:option|choice|choose|pick|select) ([A-Z])\b"
+    rf"|\b(?i:(?:option|choice|letter|one|it)(?: is:?|'s|:| (?:must|would|should) be))\s+([A-Z])(?={_VERDICT})"
+)
+_SMALL_OPTION = re.compile(r"(?<!\S)\(?[a-z][.)](?= +\S)")
+_DENIAL = re.compile(r"(?:\b(?:not|cannot|never|wrong|incorrect)|n't)\b[\w ]{0,30}$", re.I)
 _FURTHER_OPTION = re.compile(r"(?<!\w)([A-Z])(?:\)|[.:] +\S)|(?:^\W*|[,/] *|\bor +)([A-Z])\b(?!'| +(?!or |and )[a-z])")
 _WORD = re.compile(r"(?<![\\\w{])(?!sqrt|sin|cos|tan|log|exp)[A-Za-z]{3,}(?![^{}]*})")
+_DENIED_VALUE = re.compile(
+    r"(?:, )?(?:\b(?:not|cannot|never)|n't)(?: be| equals?| to| exactly)*\s+(?:\$[^$\n]+\$|[-$\\(]*\d\S*|\\\S+)", re.I
+)
+_TWO_GUESSES = re.compile(r"\d[ ,;?(]+(?:(?:or|maybe|perhaps|possibly|probably) )+[-$]*\d[\d.,/]*\D*$", re.I)
 
 
 def exact_match(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None, **kwargs: Any) -> float:
@@ -51,7 +64,11 @@ def multiple_choice(
 def math(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None, **kwargs: Any) -> float:
     """math-verify finds the answer equal to the ground truth within MATH_CPU_SECONDS."""
     truths, answer = accepted_answers(ground_truth), final_answer(solution_str)
-    return float(_canonical(answer) in map(_canonical, truths) or (answer != "" and _checker.equal(truths, answer)))
+    if _canonical(answer) in map(_canonical, truths):
+        return 1.0
+    answer = _DENIED_VALUE.sub("", answer).strip()  # math-verify would read "18, not 17" as 17
+    hedged = _WORD.search(answer) and _TWO_GUESSES.search(answer)  # without prose, "3 or 4" is read as a set
+    return float(answer != "" and not hedged and _checker.equal(truths, answer))
 
 
 BUILT_IN: dict[str, Callable[..., float]] = {
@@ -90,8 +107,10 @@ def option_letter(answer: str) -> str | None:
     for text in (answer, answer.rpartition("\n\n")[2]):  # a letter may stand alone below the reasoning
         if bare := re.fullmatch(r"\W*([A-Za-z])\W*", text):
             return bare[1].upper()
+    if _SMALL_OPTION.match(answer):
+        answer = _SMALL_OPTION.sub(lambda label: label[0].upper(), answer)
     match = _LEADING_OPTION.match(answer) or _NAMED_OPTION.search(answer)
-    if match is None:
+    if match is None or _DENIAL.search(answer[: match.start()]):
         return None
     rest = answer[match.end() :]
     letters = {"".join(groups) for groups in [match.groups(""), *_FURTHER_OPTION.findall(rest)]}
@@ -117,7 +136,7 @@ def _marked(text: str) -> str:
 
 
 def _unwrapped(text: str) -> str:
-    text = text.strip()
+    text = re.sub(r"\A\\\[((?:(?!\\\]).)*)\\\]\.?\Z", r"\1", text.strip(), flags=re.S).strip()
     inner = re.fullmatch(r"\\(?:text|textbf|mathrm|mathbf)\s*\{([^{}]*)\}|\$+([^$]+)\$+\.?|\*\*([^*]+)\*\*\.?", text)
     return _unwrapped("".join(inner.groups(""))) if inner else text
 

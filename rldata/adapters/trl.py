@@ -5,13 +5,14 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from rldata.adapters.reward_calls import call_reward, score_each
 from rldata.adapters.typed_tokens import with_tokens_spaced
 from rldata.config import DataConfig
 from rldata.config.section import suggestion
 from rldata.dataset.custom import open_dataset
 from rldata.dataset.dataset import PromptRows
 from rldata.dataset.order import Order
-from rldata.errors import ConfigError, RLDataError, RowError
+from rldata.errors import ConfigError, RowError
 from rldata.families.plan import Plan
 from rldata.media.pixels import to_pil
 from rldata.media.refs import VideoRef
@@ -131,20 +132,19 @@ class _Reward:
         self.function, self.__name__ = function, getattr(function, "__name__", type(function).__name__)
 
     def __call__(self, completions: Sequence[Any], ground_truth: Sequence[Any], **columns: Any) -> list[float]:
-        scores = []
-        for place, (completion, truth) in enumerate(zip(completions, ground_truth, strict=True)):
+        def score(place: int) -> float:
             row = {key: columns[key][place] for key in ("data_source", "extra_info", "row_origin") if key in columns}
-            try:
-                result = self.function(
-                    data_source=row.get("data_source"),
-                    solution_str=_policy_text(completion),
-                    ground_truth=truth,
-                    extra_info=row.get("extra_info"),
-                )
-            except ValueError as error:
-                raise RLDataError(f"{row.get('row_origin', 'a row')}: reward {self.__name__}: {error}") from error
-            scores.append(float(result["score"] if isinstance(result, Mapping) else result))
-        return scores
+            return call_reward(
+                self.function,
+                self.__name__,
+                row.get("row_origin", "a row"),
+                data_source=row.get("data_source"),
+                solution_str=_policy_text(completions[place]),
+                ground_truth=ground_truth[place],
+                extra_info=row.get("extra_info"),
+            )["score"]
+
+        return score_each(self.function, score, range(len(completions)))
 
 
 def _policy_text(completion: Any) -> str:

@@ -1,11 +1,18 @@
 """Validated, frozen settings. Nothing here imports torch, so a mistake is reported at once."""
 
-from rldata.config.actor import ActorConfig
 from rldata.config.data import DataConfig, Plugin, RowKeys, Source
 from rldata.config.load import load_config
-from rldata.config.reward import RewardConfig, RewardFunction, ToolConfig
-from rldata.config.run import Config, ModelConfig, RolloutConfig, TrainerConfig
-from rldata.config.vllm import VllmConfig
+from rldata.config.run import (
+    ActorConfig,
+    Config,
+    ModelConfig,
+    RewardConfig,
+    RewardFunction,
+    RolloutConfig,
+    ToolConfig,
+    TrainerConfig,
+    VllmConfig,
+)
 
 __all__ = [
     "ActorConfig",

@@ -1,23 +1,84 @@
-"""A whole run's settings, and the `model`, `rollout` and `trainer` sections."""
+"""A whole run's settings, and every section but `data`."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    HttpUrl,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+    model_validator,
+)
 
-from rldata.config.actor import ActorConfig
-from rldata.config.data import DataConfig
-from rldata.config.reward import RewardConfig, ToolConfig
+from rldata.config.data import DataConfig, Plugin
 from rldata.config.section import PathText, Section
-from rldata.config.vllm import VllmConfig
+
+
+def _long_dtype(name: Any) -> Any:
+    return {"bf16": "bfloat16", "fp32": "float32"}.get(str(name), name)
 
 
 class ModelConfig(Section):
     path: PathText
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16"], BeforeValidator(_long_dtype)] = "auto"
+
+
+class ActorConfig(Section):
+    lr: NonNegativeFloat = 1e-6
+    weight_decay: NonNegativeFloat = 0.0
+    grad_clip: PositiveFloat = 1.0
+    mini_batch_size: PositiveInt | None = None  # prompts over all ranks; None is the whole batch
+    clip_ratio_low: PositiveFloat = 0.2
+    clip_ratio_high: PositiveFloat = 0.2
+    kl_coeff: NonNegativeFloat = 0.0
+    entropy_coeff: float = 0.0
+    freeze_vision_tower: bool = False
+    gradient_checkpointing: bool = False
+    share_prompts: bool = True
+    ulysses_sequence_parallel_size: PositiveInt = 1
+    max_token_len_per_gpu: PositiveInt = 16384
+
+
+class RewardFunction(Section):
+    name: str | None = None  # compute_score in a file, as in verl; with no file, exact_match
+    path: PathText | None = None
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+
+
+class RewardConfig(RewardFunction):
+    by_source: dict[str, RewardFunction] = Field(default_factory=dict)
+    fallback_score: float | None = None
+
+
+class ToolConfig(Plugin):
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+
+
+def _server_root(url: str) -> str:
+    try:
+        root = str(TypeAdapter(HttpUrl).validate_python(url)).rstrip("/")
+    except ValueError:
+        raise ValueError(f'"{url}" is not an http(s) address. Write it as http://HOST:PORT.') from None
+    if root.endswith("/v1"):
+        raise ValueError("the routes that rldata uses are not under /v1. Leave that ending out.")
+    return root
+
+
+class VllmConfig(Section):
+    url: Annotated[str, AfterValidator(_server_root)] | None = None  # required when rollout.engine is vllm
+    weights_dir: PathText | None = None  # the server must see it at the same path; by default trainer.output_dir
+    concurrency: PositiveInt = 64  # requests in flight, from each rank
+    timeout: PositiveFloat = 600.0  # seconds for one answer, time in the server's queue included
+    retries: NonNegativeInt = 3
 
 
 class RolloutConfig(Section):
@@ -50,14 +111,13 @@ Loggers = Annotated[
 
 class TrainerConfig(Section):
     total_training_steps: PositiveInt = 100
-    save_freq: int = Field(
-        default=50, ge=-1
-    )  # the last step is always saved and validated; 0, or verl's -1, means only it
+    # The last step is always saved and validated; 0, or verl's -1, means only it.
+    save_freq: int = Field(default=50, ge=-1)
     test_freq: int = Field(default=0, ge=-1)
     val_before_train: bool = False
     output_dir: PathText = "outputs"
     keep_checkpoints: PositiveInt = 2
-    force_resume: bool = False  # go on from the checkpoint although the data or the model's name changed
+    force_resume: bool = False  # go on from the checkpoint although the data or the starting model changed
     saved_rollouts: NonNegativeInt = 2  # prompts a step, each with all its responses
     logger: Loggers = ()  # beside metrics.jsonl
     project_name: str = "rldata"  # in W&B

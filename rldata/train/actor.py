@@ -19,7 +19,7 @@ from rldata.families.family import Family
 from rldata.parallel import check_packing
 from rldata.train.mesh import Ranks
 from rldata.train.objective import advantages, token_terms
-from rldata.train.policy import Policy, Scores
+from rldata.train.policy import Policy, Scores, weights_digest
 from rldata.train.schedule import MicroBatch, MiniBatch, Scheduler
 
 
@@ -63,6 +63,7 @@ class Actor:
         self.config, self.ranks = config, ranks
         self.policy = Policy(model_path, family, ranks, dtype, temperature)
         self.model = self.policy.model
+        self.began_as = weights_digest(self.model)  # before sharding, so the same on any layout
         vision = self.policy.vision_parameters()
         for parameter in vision:
             parameter.requires_grad_(not config.freeze_vision_tower)
@@ -87,7 +88,7 @@ class Actor:
             }
 
     def update(self, groups: Sequence[Group]) -> dict[str, float]:
-        """An optimizer step for each mini-batch. Metrics are means over tokens, and `grad_norm` over the steps."""
+        """An optimizer step for each mini-batch. Metrics are means over tokens (NaN if none), or over steps."""
         minis = self.scheduler.mini_batches(groups)
         micros = [self.scheduler.micro_batches(mini.groups) for mini in minis]
         # The first mini-batch still meets the old weights, so it needs no pass of its own.
@@ -100,8 +101,8 @@ class Actor:
 
         names = ["loss", "policy_loss", "entropy", "clip_fraction", *(["kl"] if self.reference else [])]
         tokens, everyone = sum(mini.tokens for mini in minis), self.ranks.gather(sums)
-        metrics = {name: sum(theirs[name] for theirs in everyone) / max(1, tokens) for name in names}
-        return metrics | {"grad_norm": sum(norms) / max(1, len(norms)), "loss_tokens": float(tokens)}
+        metrics = {name: sum(theirs[name] for theirs in everyone) / (tokens or math.nan) for name in names}
+        return metrics | {"grad_norm": sum(norms) / (len(norms) or math.nan), "loss_tokens": float(tokens)}
 
     def log_probs(self, groups: Sequence[Group], plain: bool = False) -> list[list[Tensor]]:
         """For each response of each group, on the CPU, at the tokens of its loss mask.

@@ -16,6 +16,7 @@ from pickle import UnpicklingError
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 from torch.distributed.checkpoint.state_dict_loader import load
@@ -36,6 +37,7 @@ class Progress:
     step: int
     loader: dict[str, Any]
     config: dict[str, Any]
+    began_as: str  # Actor.began_as
 
 
 class Checkpoints:
@@ -54,9 +56,11 @@ class Checkpoints:
             return None
         with self._reading(steps[-1]) as path:
             state = json.loads((path / "state.json").read_bytes())
+            if not isinstance(state, dict) or "format" not in state:
+                raise ValueError("its state.json names no format")
             if (found := state.pop("format")) != FORMAT:
                 raise RLDataError(f"{path} has format {found}, and this rldata reads format {FORMAT}. Upgrade rldata.")
-            return Progress(**state)
+            return TypeAdapter(Progress).validate_python(state)
 
     def save(self, actor: Actor, progress: Progress) -> None:
         """A collective."""
@@ -81,6 +85,8 @@ class Checkpoints:
         """A collective. The learning rate and the optimizer's other settings stay those of today's config."""
         with self._reading(step) as path:
             saved = FileSystemReader(path).read_metadata().state_dict_metadata
+            if odd := sorted({key for key in saved if key.startswith("model/")} ^ _weights(actor).keys()):
+                raise ValueError(f"only one of it and model.path has the weight {odd[0].removeprefix('model/')}")
             moments = {key: value for key, value in _moments(actor).items() if key in saved}  # a frozen tower has none
             load(_weights(actor) | moments, checkpoint_id=path)  # in place
 

@@ -18,6 +18,7 @@ from rldata.train.engine import Engine
 from rldata.train.mesh import Ranks
 from rldata.train.metrics import Outcome, summarize
 from rldata.train.rollout import roll_out
+from rldata.train.score import ScoredGroup
 from rldata.train.task import Task
 
 logger = logging.getLogger(__name__)
@@ -66,27 +67,29 @@ class Collector:
             raise RLDataError("No row of data.val_files could be decoded. `python -m rldata check --decode` says why.")
         return summarize(outcomes, self.config.data.max_response_length, "val/")
 
-    def _draw(self, samples: Sequence[Sample], step: int, refill: int) -> dict[int, Group]:
+    def _draw(self, samples: Sequence[Sample], step: int, refill: int) -> dict[int, ScoredGroup]:
         """Groups by place in the global batch. The ranks of a Ulysses group share the work, then all hold all."""
         ranks, n = self.ranks, self.config.rollout.n
         by_place = dict(enumerate(samples, start=ranks.dp_rank * len(samples)))
         places = list(by_place)[ranks.sp_rank :: ranks.sp_size]
         seeds = [[int(digest(self.config.data.seed, step, refill, p, i)[:15], 16) for i in range(n)] for p in places]
         groups = self._scored([by_place[place] for place in places], seeds)
-        mine = {place: (group.responses, group.rewards) for place, group in zip(places, groups, strict=True)}
+        mine = {place: (g.responses, g.rewards, g.extras, g.fallbacks) for place, g in zip(places, groups, strict=True)}
         parts = [mine] * ranks.sp_size
         if ranks.sp_group is not None:
             ranks.barrier()  # the long wait is here, since a Ulysses group has only torch's short timeout
             dist.all_gather_object(parts, mine, group=ranks.sp_group)
         shared = {place: result for part in parts for place, result in part.items()}
-        return {place: Group(sample, *shared[place]) for place, sample in by_place.items()}
+        return {place: ScoredGroup(sample, *shared[place]) for place, sample in by_place.items()}
 
-    def _outcomes(self, groups: dict[int, Group]) -> list[Outcome]:
+    def _outcomes(self, groups: dict[int, ScoredGroup]) -> list[Outcome]:
         """Of the whole global batch, in its order."""
         mine = [Outcome.of(group) for group in groups.values() if self.ranks.sp_rank == 0]
         return [outcome for part in self.ranks.gather(mine) for outcome in part]
 
-    def _scored(self, samples: Sequence[Sample], seeds: Sequence[Sequence[int]], greedy: bool = False) -> list[Group]:
+    def _scored(
+        self, samples: Sequence[Sample], seeds: Sequence[Sequence[int]], greedy: bool = False
+    ) -> list[ScoredGroup]:
         limits = {"max_tokens": self.config.data.max_response_length, "max_turns": self.config.rollout.max_turns}
         groups = roll_out(samples, seeds, self.engine, self.task.family, self.task.toolbox, greedy=greedy, **limits)
         return [self.task.scorer(group) for group in groups]

@@ -1,13 +1,13 @@
 """The Engine that generates with transformers, on an unsharded model in this process."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, TopKLogitsWarper, TopPLogitsWarper
 
 from rldata.batching.collate import Batch
 from rldata.batching.keys import RULES, pad_tokens
-from rldata.config import RolloutConfig
+from rldata.config import ActorConfig, RolloutConfig
 from rldata.families.family import Family
 from rldata.train.engine import Request, stop_ids
 
@@ -19,7 +19,14 @@ TOKEN_AXES |= {"input_ids": 1, "attention_mask": 1, "position_ids": -1}
 class TransformersEngine:
     """Takes over `model`: its generation config is replaced, and `load_weights` replaces its tensors."""
 
-    def __init__(self, model: PreTrainedModel, family: Family, settings: RolloutConfig) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        family: Family,
+        settings: RolloutConfig,
+        prefill_tokens: int = ActorConfig().max_token_len_per_gpu,
+    ) -> None:
+        self.prefill_tokens = prefill_tokens
         self.model, self.family, self.settings = model.eval().requires_grad_(False), family, settings
         self.stop_ids = stop_ids(model.name_or_path, family)
         # `generate` fills every setting that its caller leaves out from this object: top_k=1, a repetition penalty...
@@ -30,13 +37,27 @@ class TransformersEngine:
             tensor.data = weights[name].detach().to(tensor)  # no copy, where the device and the dtype agree
 
     def generate(self, requests: Sequence[Request]) -> list[list[int]]:
-        # Like lengths go together, to save padding. The sort is stable, so a prompt's requests stay neighbours.
-        order = sorted(range(len(requests)), key=lambda index: -len(requests[index].sample))
         responses: dict[int, list[int]] = {}
-        for start in range(0, len(order), self.settings.batch_size):
-            chunk = order[start : start + self.settings.batch_size]
+        for chunk in self._chunks(requests):
             responses.update(zip(chunk, self._generate_batch([requests[index] for index in chunk]), strict=True))
         return [responses[index] for index in range(len(requests))]
+
+    def _chunks(self, requests: Sequence[Request]) -> Iterator[list[int]]:
+        """At most `batch_size` requests, whose prompts, padded, fit `prefill_tokens` unless there is only one."""
+        shares, chunk, prompts = self.family.media_inputs.gives_positions, list[int](), set[object]()
+        # Like lengths go together, to save padding. The sort is stable, so a prompt's requests stay neighbours.
+        for index in sorted(range(len(requests)), key=lambda index: -len(requests[index].sample)):
+            prompt = requests[index].sample if shares else index
+            if chunk and (
+                len(chunk) == self.settings.batch_size
+                or (prompt not in prompts and (len(prompts) + 1) * len(requests[chunk[0]].sample) > self.prefill_tokens)
+            ):
+                yield chunk
+                chunk, prompts = [], set()
+            chunk.append(index)
+            prompts.add(prompt)
+        if chunk:
+            yield chunk
 
     @torch.no_grad()
     def _generate_batch(self, requests: Sequence[Request]) -> list[list[int]]:

@@ -54,7 +54,7 @@ class RunLog(ExitStack):
         finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
         _append(self.folder / "metrics.jsonl", [{"step": step, **finite}])
         for dashboard in self.dashboards:
-            dashboard(step, metrics)
+            dashboard(step, {name: value for name, value in finite.items() if value is not None})
         shown = {name: metrics[name] for name in ("reward", "entropy", "val/reward") if name in metrics}
         self.bar.set_postfix(shown, refresh=False)
         self.bar.update(step - self.bar.n)

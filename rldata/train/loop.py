@@ -19,7 +19,7 @@ from rldata.train.generate import TransformersEngine
 from rldata.train.log import RunLog, check_loggers
 from rldata.train.mesh import Ranks
 from rldata.train.metrics import Stopwatch
-from rldata.train.output import claimed, resume, save_final_model
+from rldata.train.output import claimed, resume, resume_weights, save_final_model
 from rldata.train.policy import load_model
 from rldata.train.task import Task, open_task
 from rldata.train.vllm_engine import VllmEngine
@@ -51,13 +51,14 @@ class Run:
             dp_size=ranks.dp_size,
         )
         self.checkpoints = Checkpoints(config.trainer, ranks)
-        self.done = resume(config, self.checkpoints, self.loader)
+        saved = resume(config, self.checkpoints, self.loader)
+        self.done = saved.step if saved else 0
         check_actor(task.family, config.actor, ranks.world_size)
         self.dtype = compute_dtype(config, ranks.device)
         self.engine = make_engine(config, task.family, ranks)
         self.actor = Actor(config.model.path, task.family, config.actor, ranks, self.dtype, config.rollout.temperature)
-        if self.done:
-            self.checkpoints.load(self.actor, self.done)
+        if saved:
+            resume_weights(config, self.checkpoints, saved, self.actor)
 
     def train(self) -> None:
         if self.done < self.config.trainer.total_training_steps:
@@ -86,7 +87,7 @@ class Run:
                     metrics |= collector.validate(task.val)
             log.write(step, metrics | timed.lap(), groups)
             if self._due(step, settings.save_freq):
-                progress = Progress(step, self.loader.state_dict(), self.config.model_dump(mode="json"))
+                progress = Progress(step, self.loader.state_dict(), self.config.model_dump(mode="json"), actor.began_as)
                 self.checkpoints.save(actor, progress)
 
     def _due(self, step: int, every: int) -> bool:
@@ -111,4 +112,4 @@ def make_engine(config: Config, family: Family, ranks: Ranks) -> Engine:
     if config.rollout.engine == "vllm":
         return VllmEngine(config, family, ranks)
     model = load_model(config.model.path, family, compute_dtype(config, ranks.device))
-    return TransformersEngine(model.to(ranks.device), family, config.rollout)
+    return TransformersEngine(model.to(ranks.device), family, config.rollout, config.actor.max_token_len_per_gpu)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from statistics import fmean  # sums exactly, so the order of the ranks does not show
 from typing import NamedTuple
 
-from rldata.batching.group import Group
+from rldata.train.score import ScoredGroup
 
 
 class Outcome(NamedTuple):
@@ -19,10 +19,13 @@ class Outcome(NamedTuple):
     prompt_length: int
     rewards: tuple[float, ...]
     lengths: tuple[int, ...]  # of the responses, tool turns included
+    extras: tuple[dict[str, float], ...]
+    fallbacks: int
 
     @classmethod
-    def of(cls, group: Group) -> Outcome:
-        return cls(group.sample.record.data_source, len(group.sample), group.rewards, tuple(map(len, group.responses)))
+    def of(cls, group: ScoredGroup) -> Outcome:
+        source, lengths = group.sample.record.data_source, tuple(map(len, group.responses))
+        return cls(source, len(group.sample), group.rewards, lengths, group.extras, group.fallbacks)
 
     @property
     def flat(self) -> bool:
@@ -51,7 +54,11 @@ def _figures(outcomes: Sequence[Outcome], max_response_length: int) -> dict[str,
         "prompt_length": fmean(outcome.prompt_length for outcome in outcomes),
         "response_length": fmean(lengths),
         "at_length_limit": fmean(length >= max_response_length for length in lengths),
+        "fallback_scores": sum(outcome.fallbacks for outcome in outcomes),
     }
+    extras = [extra for outcome in outcomes for extra in outcome.extras]
+    for key in sorted({key for extra in extras for key in extra}):
+        figures[f"reward_{key}"] = fmean(extra[key] for extra in extras if key in extra)
     if len(lengths) > len(outcomes):  # a group of one, as in validation, is always flat
         figures["flat_groups"] = fmean(outcome.flat for outcome in outcomes)
     return figures

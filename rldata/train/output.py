@@ -11,17 +11,20 @@ from typing import Any
 
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torchdata.stateful_dataloader import StatefulDataLoader
+from transformers import GenerationConfig
+from transformers.utils.hub import cached_file
 
 from rldata.config import Config
 from rldata.errors import ConfigError
 from rldata.families.table import load_processor
 from rldata.train.actor import Actor
-from rldata.train.checkpoint import Checkpoints
+from rldata.train.checkpoint import Checkpoints, Progress
 from rldata.train.mesh import Ranks
 
 logger = logging.getLogger(__name__)
 
 FINAL = "final"
+GENERATION = "generation_config.json"
 CHOICES = "To start afresh, set another trainer.output_dir. To go on anyway, set trainer.force_resume=true."
 
 
@@ -47,8 +50,8 @@ def claimed(folder: Path, ranks: Ranks) -> Iterator[None]:
         yield
 
 
-def resume(config: Config, checkpoints: Checkpoints, loader: StatefulDataLoader) -> int:
-    """Puts the loader where the last checkpoint left it, and returns the steps done. No weights are read."""
+def resume(config: Config, checkpoints: Checkpoints, loader: StatefulDataLoader) -> Progress | None:
+    """Puts the loader where the last checkpoint left it, and returns its progress. No weights are read."""
     folder, forced = Path(config.trainer.output_dir), config.trainer.force_resume
     saved = checkpoints.latest()
     if saved is None:
@@ -57,11 +60,8 @@ def resume(config: Config, checkpoints: Checkpoints, loader: StatefulDataLoader)
                 f"trainer.output_dir: {folder / FINAL} would be overwritten, and there is no checkpoint to resume. "
                 "Move it away, or choose another folder."
             )
-        return 0
+        return None
     refusal = f"Cannot resume from {checkpoints.path(saved.step)}."
-    model = saved.config["model"]["path"]
-    if Path(model).name != Path(config.model.path).name and not forced:  # by name, so that a run can be moved
-        raise ConfigError(f"{refusal} Its weights began as {model}, not as {config.model.path}.\n{CHOICES}")
     try:
         loader.load_state_dict(saved.loader, strict=not forced)
     except ConfigError as error:
@@ -69,7 +69,17 @@ def resume(config: Config, checkpoints: Checkpoints, loader: StatefulDataLoader)
     logger.info("Resuming from %s.", checkpoints.path(saved.step))
     for change in _changes(saved.config, config.model_dump(mode="json")):
         logger.info("Changed since that checkpoint: %s", change)
-    return saved.step
+    return saved
+
+
+def resume_weights(config: Config, checkpoints: Checkpoints, saved: Progress, actor: Actor) -> None:
+    """A collective."""
+    if saved.began_as != actor.began_as and not config.trainer.force_resume:
+        raise ConfigError(
+            f"Cannot resume from {checkpoints.path(saved.step)}. Its weights began as other ones than "
+            f"{config.model.path} holds now.\n{CHOICES}"
+        )
+    checkpoints.load(actor, saved.step)
 
 
 def _changes(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
@@ -88,7 +98,12 @@ def save_final_model(config: Config, actor: Actor, ranks: Ranks) -> None:
         final = Path(config.trainer.output_dir, FINAL)
         partial = final.with_suffix(".partial")
         shutil.rmtree(partial, ignore_errors=True)
+        # transformers refuses to save some generation configs that it loads, such as top_k=1 without do_sample.
+        actor.model.generation_config = GenerationConfig()
         actor.model.save_pretrained(partial, state_dict=weights)
+        (partial / GENERATION).unlink(missing_ok=True)
+        if original := cached_file(config.model.path, GENERATION, _raise_exceptions_for_missing_entries=False):
+            shutil.copyfile(original, partial / GENERATION)
         load_processor(config.model.path)[0].save_pretrained(partial)  # as it came, without this run's settings
         shutil.copytree(partial, final, copy_function=os.replace, dirs_exist_ok=True)
         shutil.rmtree(partial)

@@ -18,6 +18,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rldata.batching.collate import Batch
 from rldata.batching.pack import Pack, Rows, Targets
+from rldata.cache import digest
 from rldata.errors import ConfigError
 from rldata.families.family import Family
 from rldata.parallel import enable_packing, slice_bounds
@@ -131,6 +132,12 @@ def load_model(path: str, family: Family, dtype: torch.dtype = torch.float32) ->
             "be random. Give it a complete checkpoint."
         )
     return model.eval()
+
+
+def weights_digest(model: nn.Module) -> str:
+    """Of values spread through every parameter. Not of their names or order, which change with transformers."""
+    flat = [parameter.detach().flatten() for parameter in model.parameters()]
+    return digest(sorted({digest(values[:: len(values) // 256 | 1].tolist()) for values in flat}))
 
 
 def _layers(model: nn.Module) -> list[nn.Module]:

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import asyncio
 import copy
 import inspect
 import itertools
 import logging
-import math
 import re
-import traceback
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, SupportsFloat
+from typing import Any
 
+from rldata.adapters.reward_calls import call_reward, score_each
 from rldata.batching.group import Group
 from rldata.config import RewardConfig, RewardFunction
 from rldata.config.section import suggestion
@@ -31,6 +28,12 @@ logger = logging.getLogger(__name__)
 CONTENT_WORDS = {"answer", "box", "loc", "point", "quad", "ref", "think", "tool"}
 
 
+@dataclass(frozen=True, eq=False)
+class ScoredGroup(Group):
+    extras: tuple[dict[str, float], ...] = ()  # a response's other numbers, from a reward that returns a dict
+    fallbacks: int = 0  # responses that got reward.fallback_score
+
+
 class Scorer:
     def __init__(self, config: RewardConfig, tokenizer: Any) -> None:
         self.tokenizer, self.fallback_score = tokenizer, config.fallback_score
@@ -43,43 +46,36 @@ class Scorer:
         }
         self._seen: set[str] = set()
 
-    def __call__(self, group: Group) -> Group:
+    def __call__(self, group: Group) -> ScoredGroup:
         source = group.sample.record.data_source
         name, function = self.by_source.get(source, self.default)
         if source not in self._seen:  # shows up a misspelt key of by_source
             self._seen.add(source)
             logger.info('The data source "%s" is scored by %s.', source, name)
 
-        def score(response: Response) -> float:
-            return self._score(name, function, group.sample, response)
-
-        if not inspect.iscoroutinefunction(function.func):
-            return replace(group, rewards=tuple(map(score, group.responses)))
-        with ThreadPoolExecutor(len(group.responses)) as pool:  # it waits on something, such as a judge
-            return replace(group, rewards=tuple(pool.map(score, group.responses)))
+        results = score_each(function, partial(self._score, name, function, group.sample), group.responses)
+        rewards = tuple(result["score"] if result else self.fallback_score or 0.0 for result in results)
+        extras = tuple({key: value for key, value in result.items() if key != "score"} for result in results)
+        return ScoredGroup(group.sample, group.responses, rewards, extras, results.count({}))
 
     def turns(self, response: Response) -> list[str]:
         """The policy's turns as text. A tool's turn is left out, so that it cannot pass for the answer."""
         runs = itertools.groupby(zip(response.plan.input_ids, response.loss_mask, strict=True), lambda pair: pair[1])
         return [self.tokenizer.decode([i for i, _ in run if i not in self.hidden_ids]) for own, run in runs if own]
 
-    def _score(self, name: str, function: Callable[..., Any], sample: Sample, response: Response) -> float:
+    def _score(self, name: str, function: Callable[..., Any], sample: Sample, response: Response) -> dict[str, float]:
+        """Empty if the fallback score applies."""
         record, turns = sample.record, self.turns(response)
         # Copies, so that a function that changes its arguments cannot change the next response's score.
         truth, extra_info = copy.deepcopy((record.ground_truth, _extra_info(sample, response, len(turns))))
+        arguments = {"data_source": record.data_source, "solution_str": "\n".join(turns), "ground_truth": truth}
         try:
-            result = function(
-                data_source=record.data_source, solution_str="\n".join(turns), ground_truth=truth, extra_info=extra_info
-            )
-            return _number(asyncio.run(result) if inspect.iscoroutine(result) else result)
-        except Exception as error:  # the user's function may raise anything
-            where = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == name]
-            place = f" ({where[-1].filename}, line {where[-1].lineno})" if where and name not in BUILT_IN else ""
-            problem = f"{record.origin}: the reward {name} failed{place}: {type(error).__name__}: {error}"
+            return call_reward(function, name, record.origin, extra_info=extra_info, **arguments)
+        except RLDataError as error:
             if self.fallback_score is None:
-                raise RLDataError(f"{problem}.\nFix that, or set reward.fallback_score to go on.") from error
-            logger.warning("%s. The response gets reward.fallback_score, %s.", problem, self.fallback_score)
-            return self.fallback_score
+                raise RLDataError(f"{error}.\nFix that, or set reward.fallback_score to go on.") from error.__cause__
+            logger.warning("%s. The response gets reward.fallback_score, %s.", error, self.fallback_score)
+            return {}
 
 
 def _load(config: RewardFunction, key: str) -> tuple[str, partial[Any]]:
@@ -127,10 +123,3 @@ def image_size(plan: MediaPlan) -> dict[str, float]:
         "scale_x": width / plan.size[1],
         "scale_y": height / plan.size[0],
     }
-
-
-def _number(result: Any) -> float:
-    score = result.get("score") if isinstance(result, Mapping) else result
-    if isinstance(score, str) or not isinstance(score, SupportsFloat) or not math.isfinite(score):
-        raise ValueError(f'it returned {result!r}, not a finite number or a dict with one under "score"')
-    return float(score)

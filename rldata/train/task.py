@@ -1,5 +1,6 @@
 """What a run learns from: its rows, tools and rewards, checked against each other before any weights load."""
 
+import difflib
 import logging
 from dataclasses import dataclass
 
@@ -7,7 +8,6 @@ import numpy as np
 
 from rldata.batching.pack import check_fits
 from rldata.config import Config, RewardConfig
-from rldata.config.section import suggestion
 from rldata.dataset.custom import open_dataset
 from rldata.dataset.dataset import PromptDataset
 from rldata.errors import ConfigError
@@ -71,13 +71,18 @@ def _check_longest_row(config: Config, dataset: PromptDataset) -> None:
 
 
 def _check_source_names(reward: RewardConfig, sources: set[str]) -> None:
-    """A spare entry is harmless, unless a source that it may be meant for falls to the default reward."""
-    spare, defaulted = sorted(reward.by_source.keys() - sources), sources - reward.by_source.keys()
-    if spare and defaulted:
-        raise ConfigError(
-            f'reward.by_source: no row has the data source "{spare[0]}". {suggestion(spare[0], defaulted)}\n'
-            "Correct the entry or remove it, or give each data source an entry."
-        )
+    """A spare entry is harmless, unless it looks meant for a source that falls to the default reward."""
+    defaulted = {source.casefold(): source for source in sorted(sources - reward.by_source.keys())}
+    for spare in sorted(reward.by_source.keys() - sources):
+        problem, name = f'reward.by_source: no row has the data source "{spare}".', spare.casefold()
+        near = difflib.get_close_matches(name, defaulted, n=1, cutoff=0.8)
+        near += [source for source in defaulted if name.split("/")[-1] == source.split("/")[-1]]  # openai/gsm8k
+        if near:
+            raise ConfigError(
+                f'{problem} Did you mean "{defaulted[near[0]]}"?\n'
+                "Correct the entry or remove it, or give that data source an entry too."
+            )
+        logger.warning("%s The entry is not used.", problem)
 
 
 def _check_answers(reward: RewardConfig, dataset: PromptDataset) -> None:

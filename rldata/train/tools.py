@@ -6,10 +6,11 @@ import inspect
 import json
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, get_type_hints
 
+import numpy as np
 from PIL import Image
 from pydantic import PydanticUserError, ValidationError, validate_call
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
@@ -26,6 +27,11 @@ logger = logging.getLogger(__name__)
 
 CALL = re.compile(r"<tool_call>(.*?)(</tool_call>|(?=<tool_call>)|\Z)", re.S)
 CALL_FORM = 'Write it as <tool_call>{"name": ..., "arguments": {...}}</tool_call>.'
+RESULT_FORMS = (
+    "A tool returns text, JSON data, a PIL image, or a list of texts, images and content parts such as "
+    '{"type": "image", "image": image}'
+)
+ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+(?=[>,;:])")  # in Python's default repr; it differs from run to run
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,7 @@ class ToolCall:
     ok: bool = True
 
     def failed(self, reason: str) -> ToolCall:
-        return ToolCall(self.name, self.arguments, (_text(f"Error: {reason}"),), ok=False)
+        return ToolCall(self.name, self.arguments, (_text("Error: " + ADDRESS.sub("", reason)),), ok=False)
 
 
 class Tool:
@@ -71,12 +77,7 @@ class Tool:
 
     def __call__(self, arguments: dict[str, Any], sample: Sample) -> tuple[Part, ...]:
         given = {"sample": sample} if self.wants_sample else {}
-        result = self.function(**self.validated(**arguments), **self.kwargs, **given)
-        items = result if isinstance(result, list | tuple) else [result]
-        if not any(isinstance(item, Image.Image) for item in items):
-            items = [result]
-        # A copy, because the tool may draw on the same image again; it also reads a lazily opened file now.
-        return tuple(ImageRef(item.copy()) if isinstance(item, Image.Image) else _text(item) for item in items)
+        return tuple(_parts(self.function(**self.validated(**arguments), **self.kwargs, **given)))
 
 
 class Toolbox:
@@ -129,8 +130,39 @@ class Toolbox:
             return call.failed(str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}")
 
 
+def _parts(value: Any) -> Iterator[Part]:
+    match value:
+        case Image.Image():  # a copy, because the tool may draw on it again; that also reads a lazily opened file now
+            yield ImageRef(value.copy())
+        case {"type": "image", "image": Image.Image() as part} | {"type": "text", "text": str(part)}:
+            yield from _parts(part)
+        case list() | tuple() if _is_content(value):
+            for item in value:
+                yield from _parts(item)
+        case _:
+            yield _text(value)
+
+
+def _is_content(value: Any) -> bool:
+    """Any other list is data, and is shown as JSON."""
+    if isinstance(value, list | tuple):
+        return any(map(_is_content, value))
+    if isinstance(value, dict):
+        return value.get("type") in ("text", "image") and value["type"] in value
+    return isinstance(value, Image.Image)
+
+
+def _json_value(value: Any) -> Any:
+    """A date, a path or the like as text. Pixels, and objects with no text of their own, would only mislead."""
+    if isinstance(value, np.number | np.bool_):
+        return value.item()
+    if isinstance(value, Image.Image | bytes) or hasattr(value, "__array__") or ADDRESS.search(str(value)):
+        raise TypeError(f"the tool's result holds a value of type {type(value).__name__}. {RESULT_FORMS}.")
+    return str(value)
+
+
 def _text(value: Any) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=_json_value)
     return text.encode(errors="replace").decode()  # JSON can spell half a surrogate pair, which no tokenizer takes
 
 

@@ -17,8 +17,8 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from urllib3.util import Retry
 
 from rldata.adapters.vllm import NO_VIDEO, png_url, vllm_http_request
+from rldata.config import VllmConfig
 from rldata.config.run import Config
-from rldata.config.vllm import VllmConfig
 from rldata.dataset.dataset import PromptRows
 from rldata.errors import ConfigError, RLDataError
 from rldata.families.family import Family

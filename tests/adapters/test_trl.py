@@ -112,3 +112,13 @@ def test_reward_errors_name_the_fix_and_the_row():
         trl_reward("maths")
     with pytest.raises(RLDataError, match=r"a\.parquet, row 7.*no ground truth"):
         trl_reward("exact_match")(completions=["4"], ground_truth=[None], row_origin=["a.parquet, row 7"])
+
+
+def test_an_async_reward_is_awaited_and_nan_names_its_row():
+    async def score(solution_str, **rest):
+        return {"score": float(solution_str)}
+
+    columns = {"ground_truth": [0, 0], "row_origin": ["row 3", "row 4"]}
+    assert trl_reward(score)(completions=["1", "0.5"], **columns) == [1, 0.5]
+    with pytest.raises(RLDataError, match=r"row 4: .*not a finite number"):
+        trl_reward(score)(completions=["1", "nan"], **columns)

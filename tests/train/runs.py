@@ -19,7 +19,8 @@ def noisy_reward(data_source, solution_str, ground_truth, extra_info):
     """Any other response very likely scores otherwise, so equal metrics mean equal samples."""
     if ground_truth == "raise":
         raise ValueError("the judge is out")
-    return 0.5 if ground_truth == "flat" else zlib.crc32(solution_str.encode()) % 1000 / 1000
+    score = 0.5 if ground_truth == "flat" else zlib.crc32(solution_str.encode()) % 1000 / 1000
+    return {"score": score, "twice": 2 * score, "why": "noise"}
 
 
 def mixed_rows(count, answer=lambda index: "1"):

@@ -150,7 +150,8 @@ def test_float32_on_cuda(model_path, name, monkeypatch):
 def test_no_groups_is_no_step(model_path):
     actor = make_actor(model_path("llama"), kl_coeff=0.1)
     metrics = actor.update([])
-    assert set(metrics.values()) == {0} and not any(state["step"] for state in actor.optimizer.state.values())
+    assert {name: value for name, value in metrics.items() if value == value} == {"loss_tokens": 0}  # the rest are NaN
+    assert not any(state["step"] for state in actor.optimizer.state.values())
     assert metrics.keys() == actor.update(make_groups(family_of(model_path("llama")))).keys()
 
 

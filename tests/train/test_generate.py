@@ -160,3 +160,14 @@ def test_weights_are_shared_when_they_can_be_and_cast_when_not(tiny_model, tmp_p
     engine.model.bfloat16()
     engine.load_weights({name: 2 * tensor for name, tensor in weights.items()})
     assert torch.equal(engine.model.lm_head.weight, (2 * weights["lm_head.weight"]).bfloat16())
+
+
+def test_a_batchs_distinct_prompts_keep_to_the_token_budget(tiny_model, tmp_path):
+    engine, samples = open_engine(tiny_model(), MIXED, tmp_path)
+    requests, shapes = requests_for(samples, n=3, max_tokens=1), []
+    expected, width = engine.generate(requests), max(map(len, samples))
+    engine.model.register_forward_pre_hook(lambda _, args, kw: shapes.append(kw["input_ids"].shape), with_kwargs=True)
+    for engine.prefill_tokens, rows in [(4 * width, [4]), (4 * width - 1, [3, 1]), (1, [1, 1, 1, 1])]:
+        shapes.clear()
+        assert engine.generate(requests) == expected
+        assert [count for count, length in shapes if length > 1] == rows

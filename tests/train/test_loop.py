@@ -100,9 +100,7 @@ def test_the_engine_gets_each_update_in_bfloat16_for_a_text_model(tiny_model, tm
     monkeypatch.setattr(TransformersEngine, "generate", watched)
     rows = [verl_row(f"Row {index}") for index in range(4)]
     config = write_config(tmp_path, tiny_model("llama"), rows, rows)
-    output = run(
-        config, "out", "model.dtype=bfloat16", "trainer.total_training_steps=1", "trainer.val_before_train=true"
-    )
+    output = run(config, "out", "model.dtype=bf16", "trainer.total_training_steps=1", "trainer.val_before_train=true")
     first, final = (AutoModelForCausalLM.from_pretrained(path) for path in (tiny_model("llama"), output / "final"))
     assert final.dtype == torch.float32 and AutoTokenizer.from_pretrained(output / "final").chat_template
     for head, model in zip(heads, [first, first, final], strict=True):
@@ -186,6 +184,7 @@ def test_refusals_come_before_the_weights(overrides, message, weightless, monkey
     "overrides",
     [
         ["actor.max_token_len_per_gpu=30"],  # max_prompt_length is far over it, but no row is
+        ["reward.by_source.geometry.name=math", "model.dtype=fp32"],
         ["reward.by_source.text.name=math", "reward.fallback_score=0"],
         [f"reward.by_source.{source}=${{reward.by_source.spare}}" for source in ("text", "images")]
         + ["reward.by_source.spare={path: 'pkg://tests.train.runs', name: noisy_reward}"],
@@ -201,3 +200,14 @@ def weightless(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("weightless")
     shutil.copytree(tiny_model(), folder / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     return write_config(folder, folder / "model", mixed_rows(13, lambda index: None if index == 4 else "1"))
+
+
+def test_other_numbers_and_fallbacks_are_logged_and_an_empty_step_has_no_loss(tiny_model, tmp_path):
+    rows = mixed_rows(4, lambda index: "raise" if index == 0 else "flat")
+    settings = ["reward.fallback_score=-1", "rollout.dynamic_sampling=true", "rollout.max_refills=0"]
+    [line] = lines(
+        run(write_config(tmp_path, tiny_model(), rows, rows), "out", *settings, "trainer.total_training_steps=1")
+    )
+    expected = {"reward/images": -0.25, "reward_twice/images": 1, "val/reward_twice": 1, "loss": None, "entropy": None}
+    expected |= {"fallback_scores": 3, "fallback_scores/text": 0, "val/fallback_scores/images": 1}
+    assert {key: line[key] for key in expected} == expected and "reward_why" not in line

@@ -10,6 +10,7 @@ import pytest
 from safetensors.torch import load_file
 
 from rldata.errors import ConfigError, RLDataError
+from rldata.families.tiny import write_tiny_model
 from tests.rows import write_parquet
 from tests.train.runs import assert_same_run, lines, mixed_rows, run, write_config
 
@@ -88,7 +89,9 @@ def test_changed_data_is_refused_until_forced(config, copy, tmp_path):
 def test_another_model_is_refused(config, copy, tiny_model):
     with pytest.raises(ConfigError, match="Its weights began as"):
         run(config, copy, f"model.path={tiny_model('qwen2_vl')}")
-    with pytest.raises(RLDataError, match=r"(?s)Cannot resume from .*step-4: Missing key.*another model"):
+    with pytest.raises(
+        RLDataError, match=r"(?s)Cannot resume from .*step-4: only one of it and model.path.*another model"
+    ):
         run(config, copy, f"model.path={tiny_model('qwen2_vl')}", "trainer.force_resume=true")
 
 
@@ -137,3 +140,22 @@ def test_a_full_disk_leaves_the_earlier_checkpoints(config, copy, monkeypatch):
     with pytest.raises(RLDataError, match=r"Cannot write .*step-5: .*No space left"):
         run(config, copy, "trainer.total_training_steps=5", "trainer.keep_checkpoints=1")
     assert checkpoints(copy) == ["step-2", "step-3", "step-4", "step-5.partial"]
+
+
+def test_the_starting_model_is_known_by_its_content(config, copy, tiny_model, tmp_path):
+    write_tiny_model(namesake := tmp_path / tiny_model().name, seed=1)
+    with pytest.raises(ConfigError, match="Its weights began as"):
+        run(config, copy, f"model.path={namesake}")
+    moved = shutil.copytree(tiny_model(), tmp_path / "moved")
+    (moved / "generation_config.json").write_text(unsavable := '{"top_k": 1, "temperature": 0.1}')
+    assert_same_run(run(config, copy, f"model.path={moved}"), config.parent / "whole")
+    assert (copy / "final/generation_config.json").read_text() == unsavable
+    (namesake / "generation_config.json").unlink()
+    assert_same_run(run(config, copy, f"model.path={namesake}", "trainer.force_resume=true"), config.parent / "whole")
+
+
+@pytest.mark.parametrize("text", ["{}", "[]", '{"format": 1}'])
+def test_a_state_with_keys_missing_is_damage(text, config, copy):
+    (copy / "checkpoints/step-4/state.json").write_text(text)
+    with pytest.raises(RLDataError, match=r"(?s)Cannot resume from .*step-4.*move it away"):
+        run(config, copy)

@@ -1,8 +1,11 @@
+import numpy as np
 import pytest
+import torch
 
 from rldata import ConfigError
 from rldata.config import ToolConfig
 from rldata.train.tools import Toolbox
+from tests.rows import noise
 from tests.train.scripted import call, family_at, sample_of, toolbox_of
 
 
@@ -91,3 +94,33 @@ def test_postponed_annotations_are_resolved_in_the_tools_own_module(tmp_path, sa
     )
     toolbox = Toolbox([ToolConfig(path=str(tmp_path / "tool.py"), name="tool")])
     assert toolbox.run(call("tool", xs=[2, 1]), sample)[0].reply == ("[1, 2]",)
+
+
+IMAGE = noise(28, 28)
+
+
+def returned(value, sample):
+    toolbox = toolbox_of("add")
+    toolbox.tools["add"].function = lambda **arguments: value
+    return toolbox.run(call("add", a=1), sample)[0]
+
+
+@pytest.mark.parametrize(
+    "value", [("here", [IMAGE]), [{"type": "text", "text": "here"}, {"type": "image", "image": IMAGE}]]
+)
+def test_nested_lists_and_content_parts_give_their_images(sample, value):
+    text, image = returned(value, sample).reply
+    assert text == "here" and image.source.tobytes() == IMAGE.tobytes()
+
+
+@pytest.mark.parametrize(
+    "value", [{"text": "a", "image": IMAGE}, [np.zeros((2, 2))], torch.zeros(2), [IMAGE, object()]]
+)
+def test_what_cannot_be_shown_is_an_error_with_no_address(sample, value, caplog):
+    result = returned(value, sample)
+    assert not result.ok and "content parts" in result.reply[0] and "0x" not in result.reply[0]
+    assert "content parts" in caplog.text
+
+
+def test_data_stays_json(sample):
+    assert returned([1, ["a"], {"n": np.int64(2)}], sample).reply == ('[1, ["a"], {"n": 2}]',)
