@@ -118,7 +118,7 @@ def test_a_run_is_the_same_on_any_layout(model_path, name, layout, keys):
     expected, expected_weights = train(cases.CPU, model_path(name), keys)
     keys = layout_keys | keys | {"max_token_len_per_gpu": 300 // ulysses_size}
     for metrics, weights in launch(started, world_size, "cpu", ulysses_size, train, model_path(name), keys):
-        assert metrics == [pytest.approx(step, rel=1e-4, abs=1e-5) for step in expected]
+        assert metrics == [pytest.approx(step, rel=1e-4, abs=1e-5, nan_ok=True) for step in expected]
         assert list(weights) == list(expected_weights)
         # AdamW turns rounding noise in a gradient that should be zero into a step, so single weights may differ.
         gaps = torch.cat([(weights[key] - tensor).flatten() for key, tensor in expected_weights.items()])

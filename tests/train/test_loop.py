@@ -156,7 +156,7 @@ def test_dynamic_sampling_refills_the_batch(refills, flat, rows, taken, tiny_mod
         (line,) = lines(run(config, "out", *overrides, "trainer.total_training_steps=1"))
     assert trained == rows
     assert (line["refills"], line["prompts_kept"], line["prompts"]) == (taken, len(rows), 4 * (taken + 1))
-    assert (line["grad_norm"] > 0) == bool(rows)
+    assert line["grad_norm"] > 0 if rows else line["grad_norm"] is None
     assert (f"Step 1 trains on {len(rows)} of 4 prompts" in caplog.text) == (len(rows) < 4)
 
 
