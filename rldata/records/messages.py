@@ -92,7 +92,7 @@ def _turn(message: Any, column: str, media: MediaReader) -> Turn:
         check_json(extra, "a message")
     if is_null(content) and "tool_calls" not in extra:
         raise _bad(f"a {_ROLES[name]} message has no content", "Give it text")
-    if type(content) in (int, float) and not is_null(content):  # an answer, most often
+    if isinstance(content, int | float) and not (isinstance(content, bool) or is_null(content)):  # often an answer
         content = str(content)
     if isinstance(content, list | tuple):
         check_count(sum(isinstance(item, dict) and is_empty(item.get("text")) for item in content))
