@@ -39,8 +39,6 @@ class Shelf:
         self.owners: list[int] = []  # for each file, its place in `sources`
         for number, source in enumerate(self.sources):
             for file in open_source(source, cache):
-                if not len(file):
-                    logger.warning("%s holds no rows.", file.name)
                 self.files.append(file)
                 self.parsers.append(RowParser(source, settings, file))
                 self.owners.append(number)

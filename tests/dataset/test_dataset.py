@@ -138,6 +138,7 @@ def test_the_chosen_columns_are_said_once_a_source(processor, tmp_path, caplog):
 
 def test_an_empty_file_among_others_is_announced(processor, tmp_path, caplog):
     files = [write_jsonl(tmp_path / "empty.jsonl", []), write_jsonl(tmp_path / "one.jsonl", [verl_row("Hi")])]
-    assert len(list(PromptDataset(files, processor))) == 1 and "empty.jsonl holds no rows" in caplog.text
+    assert len(list(PromptDataset(files, processor))) == 1
+    assert caplog.text.count("empty.jsonl holds no rows") == 1
     with pytest.raises(RLDataError, match="there were none"):
         PromptDataset(files[0], processor)
