@@ -5,15 +5,17 @@ from __future__ import annotations
 import numpy as np
 import torch
 from PIL import Image
-from torchvision.transforms.v2 import functional
+from torch.nn.functional import interpolate
 
 from rldata.media.refs import Size
 
 
 def resize(pixels: torch.Tensor, size: Size) -> torch.Tensor:
-    """The resize of the Hugging Face processors, bit for bit."""
-    resized: torch.Tensor = functional.resize(pixels, list(size), functional.InterpolationMode.BICUBIC, antialias=True)
-    return resized
+    """The resize of the Hugging Face processors, bit for bit: the kernel that they reach through torchvision."""
+    if pixels.shape[1:] == size:
+        return pixels
+    batch = pixels.as_strided((1, *pixels.shape), (pixels.numel(), *pixels.stride()))  # [None] loses channels-last
+    return interpolate(batch, size, mode="bicubic", antialias=True)[0]
 
 
 def pillow_resize(pixels: torch.Tensor, size: Size) -> torch.Tensor:

@@ -7,7 +7,6 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any
 
 import pyarrow as pa
@@ -40,11 +39,12 @@ class RowFile:
         copy = self._open(cache, lambda copy: copy.stamp == stamp)
         self.digest, self._length = copy.digest, copy.rows
         self._copy: Copy | None = copy
+        self._readers: dict[str, Callable[[Any], Any]] | None = None
         if not copy.rows:
             logger.warning("%s holds no rows.", self.name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_copy": None}
+        return {**self.__dict__, "_copy": None, "_readers": None}
 
     def __len__(self) -> int:
         return self._length
@@ -92,7 +92,8 @@ class RowFile:
             if len(batch) > 1:
                 return [self._convert(batch.slice(at, 1), start + at)[0] for at in range(len(batch))]
             return [RowError(f"a value cannot be read ({error})", "Correct it", "unreadable row", self.origin(start))]
-        readers = _readers_for(batch.schema)
+        # A file has one schema.
+        readers = self._readers = self._readers or {field.name: reader_for(field.type) for field in batch.schema}
         return [{key: readers[key](value) for key, value in row.items()} for row in stored]
 
     def _locate(self, index: int) -> tuple[pa.RecordBatch, int]:
@@ -172,8 +173,3 @@ def _from_json(text: bytes, refusal: str | None) -> Row | RowError:
     if not isinstance(row, dict):
         return RowError("the row is not a JSON object", "Write it as {...}, with named columns", "unreadable row")
     return row
-
-
-@lru_cache(maxsize=64)
-def _readers_for(schema: pa.Schema) -> dict[str, Callable[[Any], Any]]:
-    return {field.name: reader_for(field.type) for field in schema}
