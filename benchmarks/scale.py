@@ -4,6 +4,7 @@
 
 The larger files repeat the given rows; the text files number them, so that no two prompts are alike.
 Each figure comes from a process of its own, forked after the imports and the processor have loaded.
+"Indexing" is an open that finds the file's copy but no lengths; it is the median of three.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import gc
 import multiprocessing
 import os
 import re
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -55,6 +57,7 @@ def write_files(source, folder, text_rows):
 
 def opening(path, processor, cache, cores):
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+    os.sync()  # so that earlier writes do not drain during this open
     memory, start = private_mib(), time.perf_counter()
     dataset = PromptDataset(path, processor, {"cache_dir": cache})
     seconds = time.perf_counter() - start
@@ -86,7 +89,12 @@ def main():
         in_child(lambda: write_files(args.rows, folder, args.text_rows))
 
         def measure(file, cores):
-            return in_child(lambda: opening(folder / f"{file}.parquet", processor, folder / f"cache{cores}", cores))
+            return in_child(lambda: opening(folder / f"{file}.parquet", processor, folder / "cache", cores))
+
+        def indexing(file, cores):
+            for chunk in (folder / "cache").glob("index-*"):
+                chunk.unlink()
+            return measure(file, cores)[0]
 
         for small, large in (("image-3000", "image-30000"), (f"text-{args.text_rows // 10}", f"text-{args.text_rows}")):
             seconds = {}
@@ -99,8 +107,10 @@ def main():
                 )
             print(f"{'':>13}  ten times the rows take {seconds[large] / seconds[small]:.1f}x as long")
             file = large if small.startswith("image") else small
-            print(f"{file:>13}: two cores are {measure(file, 1)[0] / seconds[file]:.2f}x as fast as one", flush=True)
-        figures = in_child(lambda: epochs(args.rows, processor, folder / "cache2"))
+            turns = [(indexing(file, 1), indexing(file, 2)) for _ in range(3)]
+            one, two = map(statistics.median, zip(*turns, strict=True))
+            print(f"{file:>13}: indexing {one:.1f} s on one core, {two:.1f} s on two: {one / two:.2f}x", flush=True)
+        figures = in_child(lambda: epochs(args.rows, processor, folder / "cache"))
         for label, column in zip(("main MiB", "workers MiB", "handles"), zip(*figures, strict=True), strict=True):
             print(f"{label:>13}: by epoch", *column)
 

@@ -135,6 +135,7 @@ class RowFile:
             write_copy(partial, _with_progress(read_batches(path, self.name), self.name), content, stamp)
             if isinstance(self._place, LocalFile) and self._place.stamp() != stamp:
                 raise RLDataError(f"{self.name} changed while it was being read. Try again once it is written.")
+        pa.default_memory_pool().release_unused()  # or Arrow keeps its largest pages for the life of the process
         try:
             return Copy(cache.writable_folder / self._entry)
         except DamagedCopy as error:
