@@ -94,6 +94,7 @@ def fail(message: str) -> int:
         # torchrun ends with the messages in these files, below the noise of the ranks that lost their peer.
         with open(error_file, "w", encoding="utf-8") as file:
             json.dump({"message": {"message": message, "extraInfo": {"timestamp": int(time.time())}}}, file)
+        time.sleep(1)  # torchrun finds the first failure by whole seconds, so the peers' must fall in a later one
         os._exit(1)  # an orderly exit can wait for the other ranks, which are waiting for this one
     return 1
 
