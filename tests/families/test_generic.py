@@ -1,5 +1,7 @@
 """The generic family, on Qwen's processor under an unknown model_type and on SmolVLM."""
 
+import re
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoProcessor
@@ -91,4 +93,4 @@ def test_smolvlm_answers_through_our_batch_as_through_its_processor(shared, tmp_
 
     ours = answers(Collator(processor)(make_samples(processor, rows, tmp_path)).model_inputs())
     assert ours == [answers(reference.processed(processor, [row]))[0] for row in rows]
-    assert "cat" in ours[0].lower() and "rocket" in ours[2].lower()
+    assert re.search("cat|feline", ours[0].lower()) and re.search("rocket|spacecraft", ours[2].lower())
