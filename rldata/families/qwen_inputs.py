@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from rldata.errors import RLDataError
 from rldata.families.family import Device, MediaInputs
 from rldata.families.plan import Loaded
 
 KEYS = {"image": ("pixel_values", "image_grid_thw"), "video": ("pixel_values_videos", "video_grid_thw")}
+BLOCK_PATCHES = 64
 
 
 class Scale(NamedTuple):
@@ -27,6 +29,24 @@ class Scale(NamedTuple):
         if uses_pillow(processor):
             return cls(factor, list(mean), list(std))
         return cls(None, (torch.tensor(mean) * (1.0 / factor)).tolist(), (torch.tensor(std) * (1.0 / factor)).tolist())
+
+    def by_torch(self, cut: torch.Tensor, frames: int) -> torch.Tensor:
+        """uint8 [patches, 3, 1 or frames, area] to float32 [patches, 3, frames, area]."""
+        values = cut.new_empty((len(cut), 3, frames, cut.shape[-1]), dtype=torch.float32)
+        mean, std = torch.tensor([self.mean, self.std], device=cut.device).view(2, 3, 1, 1)
+        return values.copy_(cut.double() * self.first if self.first else cut).sub_(mean).div_(std)
+
+    def by_numpy(self, cut: NDArray[np.uint8], frames: int) -> NDArray[np.float32]:
+        """The same values, faster on a CPU: a block stays in its cache, and numpy asks for huge pages."""
+        values = np.empty((len(cut), 3, frames, cut.shape[-1]), np.float32)
+        mean, std = np.array([self.mean, self.std], np.float32).repeat(cut[0, 0].size).reshape(2, *cut.shape[1:])
+        for start in range(0, len(cut), BLOCK_PATCHES):
+            raw = cut[start : start + BLOCK_PATCHES]
+            block = (raw.astype(np.float64) * self.first if self.first else raw).astype(np.float32)
+            block -= mean
+            block /= std
+            values[start : start + BLOCK_PATCHES] = block
+        return values
 
 
 def uses_pillow(processor: Any) -> bool:
@@ -68,15 +88,11 @@ class QwenInputs(MediaInputs):
         frames = 1 if pixels.ndim == 3 else temporal  # a picture fills every frame of its grid step
         rows, columns = (side // (patch * merge) for side in pixels.shape[-2:])
         cut = pixels.to(device).reshape(-1, frames, 3, rows, merge, patch, columns, merge, patch)
-        cut = cut.permute(0, 3, 6, 4, 7, 2, 1, 5, 8).reshape(-1, 3, frames, patch * patch)
-        shape = (len(cut), 3, temporal, patch * patch)
-        # numpy asks for huge pages, which spares hundreds of page faults a picture.
-        values = (
-            torch.from_numpy(np.empty(shape, np.float32)) if cut.is_cpu else cut.new_empty(shape, dtype=torch.float32)
-        )
-        scale = self.image_scale if pixels.ndim == 3 else self.video_scale
-        mean, std = torch.tensor([scale.mean, scale.std], device=device).view(2, 3, 1, 1)
-        return values.copy_(cut.double() * scale.first if scale.first else cut).sub_(mean).div_(std).flatten(1)
+        cut = cut.permute(0, 3, 6, 4, 7, 2, 1, 5, 8)
+        scale, shape = self.image_scale if pixels.ndim == 3 else self.video_scale, (-1, 3, frames, patch * patch)
+        if cut.is_cpu:
+            return torch.from_numpy(scale.by_numpy(cut.numpy().reshape(shape), temporal)).flatten(1)
+        return scale.by_torch(cut.reshape(shape), temporal).flatten(1)
 
     def check(self, row: Loaded) -> None:
         super().check(row)

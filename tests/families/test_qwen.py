@@ -9,6 +9,7 @@ from qwen_vl_utils import fetch_image
 from transformers import AutoProcessor
 
 from rldata import Collator, ConfigError, PromptDataset, RowError
+from rldata.families.qwen_inputs import BLOCK_PATCHES, Scale
 from tests import reference
 from tests.clips import write_clip
 from tests.reference import QWEN_TYPES, REAL_FOLDERS, needs_reference_release
@@ -204,3 +205,16 @@ def test_what_the_template_would_leave_out_is_an_error(real_models, tmp_path):
     system_image["prompt"].insert(0, {"role": "system", "content": "<image>"})
     with pytest.raises(RowError, match=r"(?s)row 0: .* leaves out message 1 \(system\).*row 1: .* shows 0"):
         PromptDataset(write_parquet(tmp_path / "rows.parquet", [late_system, system_image]), processor)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.mark.parametrize("frames", [1, 2])
+@pytest.mark.parametrize(
+    "scale",
+    [Scale(None, [122.8, 116.7, 104.1], [68.5, 66.6, 70.3]), Scale(1 / 255, [0.48, 0.46, 0.41], [0.27, 0.26, 0.28])],
+)
+def test_a_devices_pixel_values_are_the_cpus(scale, frames, device):
+    """The other tests hold the CPU's way to the processor."""
+    shape = (2 * BLOCK_PATCHES + 5, 3, frames, 16)
+    cut = torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    assert torch.equal(scale.by_torch(cut.to(device), 2).cpu(), torch.from_numpy(scale.by_numpy(cut.numpy(), 2)))
